@@ -129,6 +129,12 @@ fn summary(gpu: &Gpu, kind: FindingKind, xid: Option<u32>, active: bool) -> Stri
         FindingKind::IdleHolder => "A job holding memory without work",
         FindingKind::SuspectedHang => "A job that seems to hang",
         FindingKind::Straggler => "Slower than its peers",
+        FindingKind::DriverUnavailable => "A driver that does not start",
+        FindingKind::GpuUnresponsive => "Driver calls that do not return",
+        FindingKind::ResetRequired => "The driver asking for a reset",
+        FindingKind::OrphanedMemory => "Memory that no process accounts for",
+        FindingKind::LikelyOom => "A job that likely ran out of memory",
+        FindingKind::UtilizationDrop => "A job's utilization falling",
     };
     inert(&format!("{what}: {} of {}{}.", gpu.label(), gpu.host, if active { "" } else { ", no longer active" }))
 }

@@ -33,7 +33,7 @@ fn values(view: &View, matchers: &Matchers, length_ms: i64, at: Timestamp) -> Re
 }
 
 fn reading(at: Timestamp, values: Option<BTreeMap<Metric, f64>>) -> Reading {
-    Reading { at, values: values.unwrap_or_default(), unavailable: BTreeMap::new() }
+    Reading { at, values: values.unwrap_or_default(), ..Reading::default() }
 }
 
 fn note_means(view: &View, step_ms: i64) {
@@ -160,6 +160,9 @@ pub fn present(view: &View) -> Result<Vec<LiveGpu>, ReadError> {
                 .collect()
         });
         LiveGpu {
+            list_absence: None,
+            fault: None,
+            unanswered_ms: None,
             host: member.gpu.host.clone(),
             info: member.gpu.info.clone(),
             status: member.status,

@@ -8,9 +8,10 @@ use parking_lot::Mutex;
 
 use crate::text::quoted;
 use crate::{
-    Aggregate, Caveat, Detail, Event, EventKind, EventQuery, Extent, Finding, Focus, Foremost, Gpu, GpuId, GpuInfo,
-    Grouping, History, Live, Metric, Omitted, Page, ProcessId, ProcessQuery, ProcessRecord, ProcessSample, ReadError,
-    Reader, Reading, SeriesId, Snapshot, Step, Steps, Timestamp, UsageGroup, Window,
+    Absence, Aggregate, Caveat, Detail, DriverState, Episode, Event, EventKind, EventQuery, Extent, Finding, Focus,
+    Foremost, Gpu, GpuId, GpuInfo, Grouping, History, Live, Metric, Omitted, Page, ProcessId, ProcessQuery,
+    ProcessRecord, ProcessSample, ReadError, Reader, Reading, SeriesId, Snapshot, Step, Steps, Timestamp, UsageGroup,
+    Window,
 };
 
 const PROCESSES_ARE_OFF: &str = "process data is switched off by --no-processes";
@@ -88,6 +89,7 @@ impl Access {
         });
         for gpu in snapshot.gpus.iter_mut().filter(|_| self.hide_processes) {
             gpu.processes = Err(PROCESSES_ARE_OFF.into());
+            gpu.list_absence = Some(Absence::Hidden);
             gpu.reading.iter_mut().for_each(|reading| self.strip(reading));
         }
         snapshot
@@ -97,6 +99,7 @@ impl Access {
         if self.hide_processes {
             reading.values.remove(&Metric::ProcessCount);
             reading.unavailable.insert(Metric::ProcessCount, PROCESSES_ARE_OFF.into());
+            reading.absences.insert(Metric::ProcessCount, Absence::Hidden);
         }
     }
 }
@@ -109,6 +112,10 @@ struct Restricted<T> {
 impl Live for Restricted<Arc<dyn Live>> {
     fn snapshot(&self) -> Result<Snapshot, ReadError> {
         Ok(self.access.narrow(self.inner.snapshot()?))
+    }
+
+    fn driver(&self) -> DriverState {
+        self.inner.driver()
     }
 }
 
@@ -250,6 +257,16 @@ impl Reader for RestrictedReader<'_> {
         let mut page = self.inner.events(&EventQuery { kinds, ..query.clone() })?;
         page.items.iter_mut().for_each(|(_, event)| (event.pid, event.process_name) = (None, None));
         Ok(page)
+    }
+
+    fn episodes(&self, gpus: &[GpuId], window: Window) -> Result<Vec<Episode>, ReadError> {
+        self.check(gpus.iter().copied())?;
+        let mut episodes = self.inner.episodes(gpus, window)?;
+        if self.access.hide_processes {
+            episodes.retain(|episode| !episode.tells_of_processes);
+            episodes.iter_mut().for_each(|episode| episode.process = None);
+        }
+        Ok(episodes)
     }
 
     fn reported_findings(&self, gpus: &[GpuId], window: Window) -> Result<Option<Vec<Finding>>, ReadError> {

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Timestamp;
+use crate::{Action, Cause, Timestamp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -58,6 +58,10 @@ pub struct Event {
     pub xid: Option<u32>,
     pub pid: Option<u32>,
     pub process_name: Option<String>,
+    /// What the driver's report asks for. Events from the kernel log and XIDs have one, unless format 1 stored them.
+    pub action: Option<Action>,
+    /// The device that a kernel line named, which may be no GPU that the driver counts.
+    pub pci_bus_id: Option<String>,
 }
 
 impl Event {
@@ -74,10 +78,21 @@ impl Event {
             xid: None,
             pid: None,
             process_name: None,
+            action: None,
+            pci_bus_id: None,
         }
     }
 
     pub fn because(self, reason: &str) -> Self {
         Self { reason: Some(reason.into()), ..self }
+    }
+
+    pub fn caused_by(self, cause: Cause) -> Self {
+        self.because(cause.word())
+    }
+
+    /// `None` also for a reason that only a later version knows.
+    pub fn cause(&self) -> Option<Cause> {
+        self.reason.as_deref()?.parse().ok()
     }
 }

@@ -2,6 +2,7 @@
 
 mod access;
 mod catalogue;
+mod cause;
 mod clock;
 mod event;
 pub mod exported;
@@ -18,11 +19,12 @@ mod usage;
 
 pub use access::{Access, GpuFilter};
 pub use catalogue::Metric;
+pub use cause::{Action, Cause};
 pub use clock::{Clock, ManualClock, SystemClock};
 pub use event::{Event, EventKind, Severity};
-pub use finding::{Finding, FindingKind};
+pub use finding::{Episode, Finding, FindingKind, FindingLog};
 pub use gpu::{Gpu, GpuId, GpuInfo, GpuKey, MigInfo};
-pub use live::{GpuStatus, Health, Live, LiveGpu, Reading, Snapshot, SourceHealth};
+pub use live::{Absence, DriverState, GpuStatus, Health, Live, LiveGpu, Reading, Snapshot, SourceHealth};
 pub use metric::{MetricInfo, MetricKind, Otel, throttle};
 pub use process::{Process, ProcessId, ProcessKind, ProcessRecord, ProcessSample};
 pub use read::{

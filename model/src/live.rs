@@ -21,6 +21,51 @@ pub enum GpuStatus {
     Unobserved,
 }
 
+/// Why a reading, a process list or a whole GPU gives nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Absence {
+    /// The hardware or the driver does not have it.
+    Unsupported,
+    /// The operator has switched it off.
+    Hidden,
+    /// It has not been read yet, or the driver has no data for it just now.
+    Pending,
+    NoPermission,
+    /// The driver gave a value that cannot be.
+    Implausible,
+    /// The driver answered that the GPU needs a reset.
+    ResetRequired,
+    /// The call failed in another way, or its last answer is too old.
+    Failed,
+}
+
+impl Absence {
+    /// Whether there should have been a value.
+    pub fn is_a_failure(self) -> bool {
+        !matches!(self, Self::Unsupported | Self::Hidden | Self::Pending)
+    }
+}
+
+/// Whether the recorder has the use of the driver.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DriverState {
+    /// It is not being asked: there is no collector, or that is paused, or its first attempt has just begun.
+    Unknown,
+    Running,
+    /// No library was found. The cause names the places that were tried.
+    NotInstalled {
+        since: Timestamp,
+        cause: String,
+    },
+    /// A library is there, but it does not start, or its start has not returned for a long time.
+    Failing {
+        since: Timestamp,
+        cause: String,
+    },
+}
+
 /// A GPU's values at one moment.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Reading {
@@ -30,6 +75,8 @@ pub struct Reading {
     pub values: BTreeMap<Metric, f64>,
     /// Why a metric has no value, where that is known.
     pub unavailable: BTreeMap<Metric, String>,
+    /// The same reasons as types. Only a collector gives them.
+    pub absences: BTreeMap<Metric, Absence>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -44,6 +91,13 @@ pub struct LiveGpu {
     pub reading: Option<Reading>,
     /// Or why the list cannot be read. A MIG instance's processes are in its parent's list.
     pub processes: Result<Vec<ProcessSample>, String>,
+    /// Why `processes` is an error.
+    pub list_absence: Option<Absence>,
+    /// What the driver answers for it, while it is `Lost`.
+    pub fault: Option<Absence>,
+    /// While it is `Stale` because a driver call has not returned: for how long, counting only time in which the
+    /// recorder itself ran (not suspended, stopped or paused).
+    pub unanswered_ms: Option<i64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -58,6 +112,11 @@ pub trait Live: Send + Sync {
     /// The latest readings. It may wait briefly for the very first, and never calls the driver.
     /// Without a driver it is [`ReadError::Unavailable`], with the cause and the remedy.
     fn snapshot(&self) -> Result<Snapshot, ReadError>;
+
+    /// It may wait as `snapshot` does.
+    fn driver(&self) -> DriverState {
+        DriverState::Unknown
+    }
 }
 
 /// How one part of the recorder is doing.

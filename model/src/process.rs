@@ -43,6 +43,17 @@ impl Process {
         self.kind == ProcessKind::Compute
     }
 
+    /// The job that it belongs to: its Slurm job, else its pod, else its container, else itself.
+    pub fn job_id(&self) -> String {
+        match (&self.slurm_job, &self.namespace, self.pod.as_ref().or(self.pod_uid.as_ref()), &self.container_id) {
+            (Some(job), ..) => format!("slurm:{job}"),
+            (_, Some(namespace), Some(pod), _) => format!("pod:{namespace}/{pod}"),
+            (_, _, Some(pod), _) => format!("pod:{pod}"),
+            (.., Some(container)) => format!("container:{container:.12}"),
+            _ => format!("pid:{}", self.pid),
+        }
+    }
+
     /// `python train.py (pid 4001)`, for a sentence.
     pub fn label(&self) -> String {
         let names: Vec<&str> = [&self.name, &self.script].into_iter().flatten().map(String::as_str).collect();

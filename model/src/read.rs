@@ -4,8 +4,8 @@
 //! Results are in the order of what was asked for, and values are in each metric's unit.
 
 use crate::{
-    Event, EventKind, Finding, Foremost, Gpu, GpuId, Grouping, Metric, Omitted, Process, ProcessId, ProcessRecord,
-    ProcessSample, Reading, Severity, Snapshot, Steps, Timestamp, UsageGroup, Window,
+    Episode, Event, EventKind, Finding, Foremost, Gpu, GpuId, Grouping, Metric, Omitted, Process, ProcessId,
+    ProcessRecord, ProcessSample, Reading, Severity, Snapshot, Steps, Timestamp, UsageGroup, Window,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -71,6 +71,11 @@ pub trait Reader {
 
     /// Newest first, each with its GPU unless it concerns the whole machine.
     fn events(&self, query: &EventQuery) -> Result<Page<(Option<GpuId>, Event)>, ReadError>;
+
+    /// The stored episodes that [touch](Episode::touches) `window`, in no order: those of `gpus`, and of this machine.
+    fn episodes(&self, _gpus: &[GpuId], _window: Window) -> Result<Vec<Episode>, ReadError> {
+        Ok(Vec::new())
+    }
 
     /// What the nodes themselves have diagnosed, if this reader has that in place of the samples to diagnose from.
     fn reported_findings(&self, _gpus: &[GpuId], _window: Window) -> Result<Option<Vec<Finding>>, ReadError> {

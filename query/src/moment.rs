@@ -81,7 +81,7 @@ impl Moment {
     fn present(context: &Context, which: &Which, snapshot: Snapshot) -> Result<Self, Error> {
         snapshot.notes.into_iter().for_each(|note| context.note(note));
         let (known, states): (Vec<Gpu>, _) = (snapshot.gpus.into_iter().zip((0..).map(GpuId)))
-            .map(|(LiveGpu { host, info, status, last_seen, detail, reading, processes }, id)| {
+            .map(|(LiveGpu { host, info, status, last_seen, detail, reading, processes, .. }, id)| {
                 let displaced = status == GpuStatus::Missing;
                 let gpu =
                     Gpu { id, host, info, displaced, imported: false, retired: false, recorded: None, interval_ms: 0 };

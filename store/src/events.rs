@@ -64,7 +64,7 @@ pub(crate) fn time_key(at: i64) -> [u8; 8] {
 
 impl EventRow {
     pub fn new(gpu: Option<u32>, event: Event, stored_at: i64) -> Self {
-        let Event { at, ended_at, kind, reason, severity, message, count, xid, pid, process_name } = event;
+        let Event { at, ended_at, kind, reason, severity, message, count, xid, pid, process_name, .. } = event;
         let kind = KINDS.iter().position(|&own| own == kind).unwrap_or(KINDS.len()) as u8;
         let severity = SEVERITIES.iter().position(|&own| own == severity).unwrap_or(0) as u8;
         let (at, ended_at) = (at.0, ended_at.map(|end| end.0));
@@ -76,7 +76,20 @@ impl EventRow {
         let Self { at, ended_at, kind, severity, reason, message, count, xid, pid, process_name, .. } = self;
         let (kind, severity) = (*KINDS.get(usize::from(kind))?, *SEVERITIES.get(usize::from(severity))?);
         let (at, ended_at) = (Timestamp(at), ended_at.map(Timestamp));
-        Some(Event { at, ended_at, kind, reason, severity, message, count, xid, pid, process_name })
+        Some(Event {
+            at,
+            ended_at,
+            kind,
+            reason,
+            severity,
+            message,
+            count,
+            xid,
+            pid,
+            process_name,
+            action: None,
+            pci_bus_id: None,
+        })
     }
 
     /// Its identity.

@@ -149,6 +149,9 @@ impl Live for Demo {
             let absent = Metric::ALL.iter().filter(|metric| !reading.values.contains_key(metric));
             reading.unavailable = absent.map(|&metric| (metric, "not simulated".into())).collect();
             LiveGpu {
+                list_absence: None,
+                fault: None,
+                unanswered_ms: None,
                 host: self.host_name.clone(),
                 info: node::info(gpu),
                 status: GpuStatus::Ok,

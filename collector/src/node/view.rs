@@ -62,6 +62,9 @@ impl Collector {
             snapshot.notes.push(format!("On {}, {lacks}.", label(gpu)));
         }
         let entry = |info: &GpuInfo, values, otherwise, processes: Result<Vec<ProcessSample>, String>| LiveGpu {
+            list_absence: None,
+            fault: None,
+            unanswered_ms: None,
             host: self.shared.settings.host_name.clone(),
             info: info.clone(),
             status,

@@ -80,6 +80,9 @@ impl Node {
             ];
             let in_units = values.iter().map(|&(metric, value)| (metric, metric.to_unit(value as f64))).collect();
             *self.live.lock() = Some(LiveGpu {
+                list_absence: None,
+                fault: None,
+                unanswered_ms: None,
                 host: "node-a".into(),
                 info: info(),
                 status: GpuStatus::Ok,

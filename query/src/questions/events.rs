@@ -82,7 +82,7 @@ impl Question for Events {
         let gpus = period.by_id();
         let this_host = period.gpus.iter().find(|gpu| !gpu.imported).map(|gpu| gpu.host.clone());
         let rows = found.items.into_iter().map(|(gpu, event)| {
-            let Event { at, ended_at, kind, reason, severity, message, count, xid, pid, process_name } = event;
+            let Event { at, ended_at, kind, reason, severity, message, count, xid, pid, process_name, .. } = event;
             let machine = || GpuName::of_host(gpu.and_then(|handle| reader.machine(handle)).or(this_host.clone()));
             let gpu = gpu.and_then(|id| gpus.get(&id)).map_or_else(machine, |&gpu| gpu.into());
             let occurrences = (count > 1).then_some(count);

@@ -23,6 +23,9 @@ impl Default for Collector {
 impl Live for Collector {
     fn snapshot(&self) -> Result<Snapshot, ReadError> {
         let gpu = LiveGpu {
+            list_absence: None,
+            fault: None,
+            unanswered_ms: None,
             host: node::HOST.into(),
             info: GpuInfo { uuid: Some("GPU-0".into()), index: Some(0), ..GpuInfo::default() },
             status: self.status,
