@@ -38,7 +38,7 @@ pub(crate) fn check(record: &Record) -> Result<(), String> {
             if event.message.chars().nth(MAX_MESSAGE_CHARS).is_some() {
                 return Err(format!("an event's message is over {MAX_MESSAGE_CHARS} characters"));
             }
-            check_names([event.reason.as_deref(), event.process_name.as_deref()])?;
+            check_names([&event.reason, &event.process_name, &event.pci_bus_id].map(Option::as_deref))?;
             [event.at].into_iter().chain(event.ended_at).try_for_each(check_time)
         }
     }

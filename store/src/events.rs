@@ -7,6 +7,7 @@ use gpulore_model::{Event, EventKind, Severity, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
+use crate::extras::Extras;
 use crate::file::rows::{Table, WriteTables};
 use crate::file::to_bytes;
 
@@ -36,13 +37,17 @@ const KINDS: [EventKind; 14] = {
         ProcessExited,
     ]
 };
-const SEVERITIES: [Severity; 3] = [Severity::Info, Severity::Warning, Severity::Critical];
+pub(crate) const SEVERITIES: [Severity; 3] = [Severity::Info, Severity::Warning, Severity::Critical];
+
+const ACTION_TAG: u8 = 0;
+const PCI_BUS_ID_TAG: u8 = 1;
 
 /// By their keys, so in the order of time.
 pub(crate) type EventRows = BTreeMap<Vec<u8>, EventRow>;
 
+/// `E` is `()` in a journal of format 1, where the next event follows at once.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct EventRow {
+pub(crate) struct EventRow<E = Extras> {
     /// The store's age when it was last recorded.
     pub stored_at: i64,
     pub gpu: Option<u32>,
@@ -56,6 +61,11 @@ pub(crate) struct EventRow {
     xid: Option<u32>,
     pid: Option<u32>,
     process_name: Option<String>,
+    extras: E,
+}
+
+pub(crate) fn severity_number(severity: Severity) -> u8 {
+    SEVERITIES.iter().position(|&own| own == severity).unwrap_or(0) as u8
 }
 
 pub(crate) fn time_key(at: i64) -> [u8; 8] {
@@ -64,31 +74,41 @@ pub(crate) fn time_key(at: i64) -> [u8; 8] {
 
 impl EventRow {
     pub fn new(gpu: Option<u32>, event: Event, stored_at: i64) -> Self {
-        let Event { at, ended_at, kind, reason, severity, message, count, xid, pid, process_name, .. } = event;
-        let kind = KINDS.iter().position(|&own| own == kind).unwrap_or(KINDS.len()) as u8;
-        let severity = SEVERITIES.iter().position(|&own| own == severity).unwrap_or(0) as u8;
-        let (at, ended_at) = (at.0, ended_at.map(|end| end.0));
-        Self { stored_at, gpu, at, ended_at, kind, severity, reason, message, count, xid, pid, process_name }
+        let mut extras = Extras::default();
+        extras.set(ACTION_TAG, event.action.map(|action| action.word()));
+        extras.set(PCI_BUS_ID_TAG, event.pci_bus_id);
+        Self {
+            stored_at,
+            gpu,
+            at: event.at.0,
+            ended_at: event.ended_at.map(|end| end.0),
+            kind: KINDS.iter().position(|&own| own == event.kind).unwrap_or(KINDS.len()) as u8,
+            severity: severity_number(event.severity),
+            reason: event.reason,
+            message: event.message,
+            count: event.count,
+            xid: event.xid,
+            pid: event.pid,
+            process_name: event.process_name,
+            extras,
+        }
     }
 
     /// `None` for a kind that only a later version knows.
     pub fn event(self) -> Option<Event> {
-        let Self { at, ended_at, kind, severity, reason, message, count, xid, pid, process_name, .. } = self;
-        let (kind, severity) = (*KINDS.get(usize::from(kind))?, *SEVERITIES.get(usize::from(severity))?);
-        let (at, ended_at) = (Timestamp(at), ended_at.map(Timestamp));
         Some(Event {
-            at,
-            ended_at,
-            kind,
-            reason,
-            severity,
-            message,
-            count,
-            xid,
-            pid,
-            process_name,
-            action: None,
-            pci_bus_id: None,
+            at: Timestamp(self.at),
+            ended_at: self.ended_at.map(Timestamp),
+            kind: *KINDS.get(usize::from(self.kind))?,
+            reason: self.reason,
+            severity: *SEVERITIES.get(usize::from(self.severity))?,
+            message: self.message,
+            count: self.count,
+            xid: self.xid,
+            pid: self.pid,
+            process_name: self.process_name,
+            action: self.extras.get::<String>(ACTION_TAG).and_then(|word| word.parse().ok()),
+            pci_bus_id: self.extras.get(PCI_BUS_ID_TAG),
         })
     }
 

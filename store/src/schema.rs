@@ -10,7 +10,7 @@ use crate::file::slabs::Bundle;
 use crate::series::lists::{Owner, ProcessKey};
 use crate::series::summary::Span;
 
-pub(crate) const FORMAT_VERSION: u32 = 1;
+pub(crate) const FORMAT_VERSION: u32 = 2;
 pub(crate) const HOURS_PER_DAY: i64 = 24;
 pub(crate) const CROWD_KEY_BYTES: usize = 12;
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use gpulore_model::time::{DAY_MS, SECOND_MS};
-use gpulore_model::{Memos, Record, Severity, Sink};
+use gpulore_model::{Episode, FindingLog, Memos, Record, Severity, Sink};
 use parking_lot::Mutex;
 
 use crate::age::Age;
@@ -17,6 +17,7 @@ use crate::file::database::{MAIN_FILE, MainFile};
 use crate::file::disk::{Directory, Disk};
 use crate::file::rows::{Rows, Table, WriteTables};
 use crate::file::to_bytes;
+use crate::findings::FindingRow;
 use crate::health::Trouble;
 use crate::inventory::{GpuRow, Inventory};
 use crate::options::{DEFAULT_SETTINGS, Options};
@@ -171,11 +172,18 @@ impl Store {
 
     pub(crate) fn snapshot(&self) -> Result<Snapshot> {
         // Memory first: an hour that is sealed in between is then in both, which does no harm, and not in neither.
-        let Contents { inventory, drafts, events, .. } = self.unsealed.lock().contents.clone();
-        Ok(Snapshot { view: View::new(self.main.read()?, drafts), inventory, events })
+        let Contents { inventory, drafts, events, findings, .. } = self.unsealed.lock().contents.clone();
+        Ok(Snapshot { view: View::new(self.main.read()?, drafts), inventory, events, findings })
     }
 
     pub(crate) fn write_journal(&self) -> Result<(), StoreError> {
+        let unsealed = self.unsealed.lock();
+        let has_changes = unsealed.changes != unsealed.sealed_changes;
+        drop(unsealed);
+        if has_changes {
+            // An earlier version must refuse the store rather than misread its journal. Recording comes first, though.
+            let _ = self.main.upgrade();
+        }
         let mut journal = self.journal.lock();
         let mut unsealed = self.unsealed.lock();
         unsealed.is_full = unsealed.size() > FULL_BYTES;
@@ -253,6 +261,7 @@ fn load_contents(rows: &dyn Rows, mut inventory: Inventory, losses: &mut Vec<Los
         inventory: Arc::new(inventory),
         drafts: BTreeMap::new(),
         events: Arc::default(),
+        findings: Arc::default(),
         memos: Arc::new(memos),
     })
 }
@@ -265,6 +274,7 @@ pub(crate) fn store_contents(
 ) -> Result<()> {
     store_inventory(tables, &contents.inventory)?;
     contents.events.values().try_for_each(|row| row.put(tables))?;
+    contents.findings.values().try_for_each(|row| row.put(tables))?;
     contents.memos.iter().try_for_each(|(key, value)| tables.put(Table::Memos, key.as_bytes(), &to_bytes(value)))?;
     let hours: Vec<_> = contents.drafts.keys().copied().collect();
     let load = |hour| Ok(contents.drafts.get(&hour).cloned().into_iter().collect());
@@ -297,6 +307,16 @@ impl Sink for Store {
         }
         drop(unsealed);
         if is_urgent {
+            self.background.hurry();
+        }
+    }
+}
+
+impl FindingLog for Store {
+    fn keep(&self, episode: Episode) {
+        let is_serious = episode.severity >= Severity::Warning;
+        let row = FindingRow::new(episode, self.age.now().age_ms);
+        if !self.is_closing.load(Ordering::SeqCst) && self.unsealed.lock().keep(row) && is_serious {
             self.background.hurry();
         }
     }

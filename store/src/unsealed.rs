@@ -8,6 +8,7 @@ use gpulore_model::{GpuKey, Record};
 use crate::bounds;
 use crate::error::Result;
 use crate::events::{EventRow, EventRows};
+use crate::findings::{FindingRow, FindingRows};
 use crate::inventory::Inventory;
 use crate::read::view::Drafts;
 use crate::series::draft::{Draft, GpuHour};
@@ -20,6 +21,7 @@ pub(crate) struct Contents {
     pub inventory: Arc<Inventory>,
     pub drafts: Drafts,
     pub events: Arc<EventRows>,
+    pub findings: Arc<FindingRows>,
     /// All of them, sealed or not.
     pub memos: Arc<BTreeMap<String, String>>,
 }
@@ -28,6 +30,7 @@ impl Contents {
     pub fn replay(&mut self, entry: Entry) -> Result<()> {
         entry.gpus.into_iter().for_each(|(number, row)| Arc::make_mut(&mut self.inventory).restore(number, row));
         Arc::make_mut(&mut self.events).extend(entry.events.into_iter().map(|row| (row.key(), row)));
+        Arc::make_mut(&mut self.findings).extend(entry.findings);
         Arc::make_mut(&mut self.memos).extend(entry.memos);
         entry
             .drafts
@@ -135,6 +138,15 @@ impl Unsealed {
         }
     }
 
+    /// Returns whether the episode has begun, ended or changed its severity, as far as memory can tell.
+    pub fn keep(&mut self, row: FindingRow) -> bool {
+        self.changes += 1;
+        let row = Arc::new(row);
+        self.unflushed.findings.insert(row.id.clone(), row.clone());
+        let earlier = Arc::make_mut(&mut self.contents.findings).insert(row.id.clone(), row.clone());
+        earlier.is_none_or(|earlier| earlier.ended_at != row.ended_at || earlier.severity != row.severity)
+    }
+
     pub fn set_memo(&mut self, key: &str, value: String) {
         if self.contents.memos.get(key) != Some(&value) {
             self.changes += 1;
@@ -145,7 +157,7 @@ impl Unsealed {
 
     /// What the journal lacks: the news since the last call, or `everything` for a journal that starts afresh.
     pub fn take_entry(&mut self, everything: bool) -> Entry {
-        let (mut entry, Contents { inventory, drafts, events, memos }) =
+        let (mut entry, Contents { inventory, drafts, events, findings, memos }) =
             (std::mem::take(&mut self.unflushed), &self.contents);
         for (number, row) in inventory.rows() {
             let is_news = self.flushed_revisions.insert(number, row.revision) != Some(row.revision);
@@ -157,6 +169,7 @@ impl Unsealed {
             }
         }
         if everything {
+            entry.findings = FindingRows::clone(findings);
             (entry.drafts, entry.events, entry.memos) =
                 (drafts.clone(), events.values().cloned().collect(), (**memos).clone());
         }
@@ -179,11 +192,15 @@ impl Unsealed {
         self.contents.drafts.extend(newer.into_iter().filter(|(hour, _)| sealed.drafts.contains_key(hour)));
         Arc::make_mut(&mut self.contents.events)
             .retain(|key, row| row.is_ongoing() || sealed.events.get(key) != Some(row));
+        Arc::make_mut(&mut self.contents.findings)
+            .retain(|id, row| !sealed.findings.get(id).is_some_and(|own| Arc::ptr_eq(own, row)));
         self.sealed_changes = changes;
     }
 
     /// About how much memory it takes.
     pub fn size(&self) -> usize {
-        self.contents.drafts.values().map(|draft| draft.size()).sum::<usize>() + self.contents.events.len() * 500
+        self.contents.drafts.values().map(|draft| draft.size()).sum::<usize>()
+            + self.contents.events.len() * 500
+            + self.contents.findings.len() * 1000
     }
 }

@@ -1,6 +1,7 @@
 //! The main file: opened untouched, made writable by the first write, and opened afresh after a failure.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard, RwLock};
@@ -38,6 +39,8 @@ pub(crate) struct MainFile {
     handle: RwLock<Handle>,
     /// Its lock is the right to write.
     meta: Mutex<Meta>,
+    /// Until its first commit in this version's format.
+    is_outdated: AtomicBool,
 }
 
 impl MainFile {
@@ -52,7 +55,13 @@ impl MainFile {
         }
         let database = open_untouched(&*disk, MAIN_FILE, &builder())?.ok_or(Fault::Damaged)?;
         let meta = Mutex::new(distrusting(|| read_meta(database.database()?))?);
-        Ok(Self { disk, handle: RwLock::new(Handle::Untouched(database)), meta })
+        let is_outdated = AtomicBool::new(meta.lock().version < FORMAT_VERSION);
+        Ok(Self { disk, handle: RwLock::new(Handle::Untouched(database)), meta, is_outdated })
+    }
+
+    /// Marks a file of an earlier format as one of this. Its rows stay as they are, since each is read in either form.
+    pub fn upgrade(&self) -> Result<()> {
+        if self.is_outdated.load(Ordering::SeqCst) { self.writer().commit(|_, _| Ok(())) } else { Ok(()) }
     }
 
     pub fn read(&self) -> Result<ReadTables> {
@@ -145,6 +154,7 @@ impl Writer<'_> {
             Ok(_) => self.file.handle.read().database().and_then(commit_nothing).is_err(),
             Err(fault) => matches!(fault, Fault::Io(_) | Fault::Damaged),
         };
+        self.file.is_outdated.fetch_and(outcome.is_err(), Ordering::SeqCst);
         if has_failed {
             let _ = self.file.reopen(false);
         }
@@ -190,6 +200,7 @@ pub(crate) fn commit<T>(
 ) -> Result<T> {
     // Also for one that fails, which may have reached the disk all the same.
     meta.commit += 1;
+    meta.version = meta.version.max(FORMAT_VERSION);
     distrusting(|| {
         let mut transaction = database.begin_write()?;
         transaction.set_quick_repair(true);

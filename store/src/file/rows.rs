@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::ops::Bound;
 
-use redb::{ReadOnlyTable, ReadTransaction, ReadableTable, TableDefinition, WriteTransaction};
+use redb::{ReadOnlyTable, ReadTransaction, ReadableTable, TableDefinition, TableError, WriteTransaction};
 use serde::de::DeserializeOwned;
 
 use super::{distrusting, seal, unseal};
@@ -25,18 +25,37 @@ pub(crate) enum Table {
     Processes,
     Events,
     Episodes,
+    Findings,
+    FindingKeys,
     Slabs,
 }
 
 impl Table {
-    pub const ALL: [Self; 10] = {
+    pub const ALL: [Self; 12] = {
         use Table::*;
-        [Meta, Gpus, Memos, Hours, Days, Ledgers, Processes, Events, Episodes, Slabs]
+        [Meta, Gpus, Memos, Hours, Days, Ledgers, Processes, Events, Episodes, Findings, FindingKeys, Slabs]
     };
 
     pub fn name(self) -> &'static str {
-        ["gpulore", "gpus", "memos", "hours", "days", "ledgers", "processes", "events", "episodes", "slabs"]
-            [self as usize]
+        match self {
+            Self::Meta => "gpulore",
+            Self::Gpus => "gpus",
+            Self::Memos => "memos",
+            Self::Hours => "hours",
+            Self::Days => "days",
+            Self::Ledgers => "ledgers",
+            Self::Processes => "processes",
+            Self::Events => "events",
+            Self::Episodes => "episodes",
+            Self::Findings => "findings",
+            Self::FindingKeys => "finding_keys",
+            Self::Slabs => "slabs",
+        }
+    }
+
+    /// Whether a store may lack it, having been written before the table was added.
+    fn is_optional(self) -> bool {
+        matches!(self, Self::Findings | Self::FindingKeys)
     }
 
     pub fn definition(self) -> TableDefinition<'static, Bytes, Bytes> {
@@ -156,20 +175,29 @@ impl Iterator for Scan<'_> {
 }
 
 /// Every table of a transaction, in the order of [`Table::ALL`].
-pub(crate) struct Tables<T>(Vec<T>);
+pub(crate) struct Tables<T>(Vec<Option<T>>);
 
 pub(crate) type ReadTables = Tables<ReadOnlyTable<Bytes, Bytes>>;
 pub(crate) type WriteTables<'a> = Tables<redb::Table<'a, Bytes, Bytes>>;
 
 impl ReadTables {
     pub fn open(transaction: &ReadTransaction) -> Result<Self> {
-        Table::ALL.iter().map(|table| Ok(transaction.open_table(table.definition())?)).collect::<Result<_>>().map(Self)
+        let open = |table: Table| match transaction.open_table(table.definition()) {
+            Err(TableError::TableDoesNotExist(_)) if table.is_optional() => Ok(None),
+            opened => Ok(Some(opened?)),
+        };
+        Table::ALL.into_iter().map(open).collect::<Result<_>>().map(Self)
     }
 }
 
 impl<'a> WriteTables<'a> {
     pub fn create(transaction: &'a WriteTransaction) -> Result<Self> {
-        Table::ALL.iter().map(|table| Ok(transaction.open_table(table.definition())?)).collect::<Result<_>>().map(Self)
+        let open = |table: Table| Ok(Some(transaction.open_table(table.definition())?));
+        Table::ALL.into_iter().map(open).collect::<Result<_>>().map(Self)
+    }
+
+    fn table(&mut self, table: Table) -> Result<&mut redb::Table<'a, Bytes, Bytes>> {
+        self.0[table as usize].as_mut().ok_or(Fault::Damaged)
     }
 
     pub fn put(&mut self, table: Table, key: &[u8], value: &[u8]) -> Result<()> {
@@ -177,12 +205,12 @@ impl<'a> WriteTables<'a> {
     }
 
     pub fn put_unsealed(&mut self, table: Table, key: &[u8], value: &[u8]) -> Result<()> {
-        self.0[table as usize].insert(key, value)?;
+        self.table(table)?.insert(key, value)?;
         Ok(())
     }
 
     pub fn remove(&mut self, table: Table, key: &[u8]) -> Result<()> {
-        self.0[table as usize].remove(key)?;
+        self.table(table)?.remove(key)?;
         Ok(())
     }
 }
@@ -197,8 +225,8 @@ impl<T: ReadableTable<Bytes, Bytes>> Tables<T> {
         const PAGE_BYTES: u64 = 4096;
         distrusting(|| {
             // Slabs are counted, not read. About one page in 40 of their table is a branch.
-            let mut pages = self.0[Table::Slabs as usize].len()? * 41 / 40;
-            for table in &self.0[..Table::Slabs as usize] {
+            let mut pages = self.0[Table::Slabs as usize].as_ref().ok_or(Fault::Damaged)?.len()? * 41 / 40;
+            for table in self.0[..Table::Slabs as usize].iter().flatten() {
                 let stats = table.stats()?;
                 pages += stats.leaf_pages() + stats.branch_pages();
             }
@@ -208,7 +236,8 @@ impl<T: ReadableTable<Bytes, Bytes>> Tables<T> {
 
     pub fn copy_to(&self, copy: &mut WriteTables) -> Result<()> {
         for table in Table::ALL {
-            for entry in self.0[table as usize].range(..)? {
+            let Some(rows) = &self.0[table as usize] else { continue };
+            for entry in rows.range(..)? {
                 let (key, value) = entry?;
                 copy.put_unsealed(table, key.value(), value.value())?;
             }
@@ -219,12 +248,14 @@ impl<T: ReadableTable<Bytes, Bytes>> Tables<T> {
 
 impl<T: ReadableTable<Bytes, Bytes>> Rows for Tables<T> {
     fn with_value(&self, table: Table, key: &[u8], read: &mut dyn FnMut(&[u8])) -> Result<bool> {
-        distrusting(|| Ok(self.0[table as usize].get(key)?.map(|value| read(value.value())).is_some()))
+        let Some(table) = &self.0[table as usize] else { return Ok(false) };
+        distrusting(|| Ok(table.get(key)?.map(|value| read(value.value())).is_some()))
     }
 
     fn walk(&self, table: Table, from: Bound<&[u8]>, more: &mut dyn FnMut(Row) -> bool) -> Result<Option<Row>> {
+        let Some(table) = &self.0[table as usize] else { return Ok(None) };
         distrusting(|| {
-            let mut cursor = self.0[table as usize].lower_bound(from)?;
+            let mut cursor = table.lower_bound(from)?;
             let before = cursor.peek_prev()?.map(|(key, value)| Row::verify(key.value(), value.value()));
             while let Some((key, value)) = cursor.next()? {
                 if !more(Row::verify(key.value(), value.value())) {

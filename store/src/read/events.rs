@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use gpulore_model::{Event, EventKind, EventQuery, GpuId, Page, Severity, Timestamp};
+use gpulore_model::{Episode, Event, EventKind, EventQuery, GpuId, Page, Severity, Timestamp, Window};
 
 use super::ledger::Stay;
 use super::pieces::{Piece, Times, hours_in};
@@ -12,6 +12,7 @@ use super::{ALL_TIMES, Snapshot, times_in};
 use crate::error::Result;
 use crate::events::{EventRow, LOOK_BACK_MS, time_key};
 use crate::file::rows::Table;
+use crate::findings::FindingRow;
 use crate::series::hour_of;
 
 /// Stands for the whole machine where damage is noted.
@@ -39,6 +40,19 @@ impl Newest {
 }
 
 impl Snapshot {
+    pub fn episodes(&self, gpus: &[GpuId], window: Window) -> Result<Vec<Episode>> {
+        let times = times_in(window);
+        let mut rows: Vec<FindingRow> = self.findings.values().map(|row| FindingRow::clone(row)).collect();
+        for (from, to) in FindingRow::key_ranges(times.start, times.end) {
+            for found in self.view.rows().scan(Table::Findings, &from, Some(&to)) {
+                let row = self.view.tolerate(NO_GPU, hours_in(&times), found?.decode::<FindingRow>())?;
+                rows.extend(row.filter(|row| !self.findings.contains_key(&row.id)));
+            }
+        }
+        let is_wanted = |own: &Episode| own.touches(window) && own.gpu.is_none_or(|gpu| gpus.contains(&gpu));
+        Ok(rows.into_iter().filter_map(FindingRow::episode).filter(is_wanted).collect())
+    }
+
     pub fn events(&self, query: &EventQuery) -> Result<Page<(Option<GpuId>, Event)>> {
         let (times, mut newest) = (times_in(query.window), Newest { limit: query.limit, page: Page::default() });
         if times.is_empty() {

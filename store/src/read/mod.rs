@@ -18,8 +18,8 @@ use std::sync::Arc;
 
 use gpulore_model::time::{HOUR_MS, SECOND_MS};
 use gpulore_model::{
-    Aggregate, Caveat, Detail, Event, EventQuery, Extent, Foremost, Gpu, GpuId, Grouping, History, Omitted, Page,
-    ProcessId, ProcessQuery, ProcessRecord, ProcessSample, ReadError, Reader, Reading, SeriesId, Step, Steps,
+    Aggregate, Caveat, Detail, Episode, Event, EventQuery, Extent, Foremost, Gpu, GpuId, Grouping, History, Omitted,
+    Page, ProcessId, ProcessQuery, ProcessRecord, ProcessSample, ReadError, Reader, Reading, SeriesId, Step, Steps,
     Timestamp, UsageGroup, Window,
 };
 
@@ -29,6 +29,7 @@ use crate::Store;
 use crate::error::{Fault, Result};
 use crate::events::EventRows;
 use crate::file::rows::Table;
+use crate::findings::FindingRows;
 use crate::inventory::Inventory;
 use crate::schema::{DayHead, parse_period_key, period_key};
 use crate::series::lists::ProcessKey;
@@ -51,6 +52,8 @@ pub(crate) struct Snapshot {
     pub inventory: Arc<Inventory>,
     /// Those that are not sealed yet, or are still going on.
     pub events: Arc<EventRows>,
+    /// Those that have changed since the last seal.
+    pub findings: Arc<FindingRows>,
 }
 
 impl View<'_> {
@@ -269,6 +272,10 @@ impl Reader for StoreReader<'_> {
 
     fn events(&self, query: &EventQuery) -> Result<Page<(Option<GpuId>, Event)>, ReadError> {
         self.read(|snapshot| snapshot.events(query))
+    }
+
+    fn episodes(&self, gpus: &[GpuId], window: Window) -> Result<Vec<Episode>, ReadError> {
+        self.read(|snapshot| snapshot.episodes(gpus, window))
     }
 
     fn caveats(&self) -> Vec<Caveat> {

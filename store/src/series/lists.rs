@@ -1,6 +1,6 @@
 //! The process lists of one GPU in one hour. Their times and lengths are the `process_count` series.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use gpulore_model::{Process, ProcessKind, ProcessSample};
@@ -20,18 +20,30 @@ pub(crate) struct Owner(Arc<[u8]>);
 
 const KINDS: [ProcessKind; 3] = [ProcessKind::Compute, ProcessKind::Graphics, ProcessKind::MpsServer];
 
-type OwnerFields<'a> = (u8, [Option<&'a str>; 9]);
+/// Set in an owner's first byte where tagged labels follow. In format 1, nine optional texts follow by position.
+const TAGGED: u8 = 0x80;
 
-/// The texts of a process, in the order in which they are stored.
+/// Texts by their tags.
+type Labels<'a> = BTreeMap<u8, &'a str>;
+
+/// The texts of a process, in the order of their tags.
 pub(crate) fn texts_of(process: &Process) -> [Option<&str>; 9] {
     let Process { name, user, script, container_id, pod_uid, pod, namespace, slurm_job, mig_uuid, .. } = process;
     [name, user, script, container_id, pod_uid, pod, namespace, slurm_job, mig_uuid].map(Option::as_deref)
 }
 
+fn by_position(texts: [Option<&str>; 9]) -> Labels<'_> {
+    (0..).zip(texts).filter_map(|(tag, text)| Some((tag, text?))).collect()
+}
+
 impl Owner {
     pub fn of(process: &Process) -> Self {
         let kind = KINDS.iter().position(|&kind| kind == process.kind).unwrap_or(0);
-        Self(to_bytes(&(kind as u8, texts_of(process))).into())
+        Self::new(kind as u8, &by_position(texts_of(process)))
+    }
+
+    fn new(kind: u8, labels: &Labels) -> Self {
+        Self(to_bytes(&(kind | TAGGED, labels)).into())
     }
 
     pub fn from_bytes(bytes: &[u8]) -> Self {
@@ -42,12 +54,20 @@ impl Owner {
         &self.0
     }
 
-    fn fields(&self) -> OwnerFields<'_> {
-        postcard::from_bytes(&self.0).unwrap_or_default()
+    fn labels(&self) -> Labels<'_> {
+        match self.0.split_first() {
+            Some((first, rest)) if first & TAGGED != 0 => postcard::from_bytes(rest).unwrap_or_default(),
+            Some((_, rest)) => by_position(postcard::from_bytes(rest).unwrap_or_default()),
+            None => Labels::new(),
+        }
+    }
+
+    fn kind_number(&self) -> u8 {
+        self.0.first().map_or(0, |first| first & !TAGGED)
     }
 
     fn kind(&self) -> ProcessKind {
-        self.0.first().and_then(|&kind| KINDS.get(kind as usize).copied()).unwrap_or_default()
+        KINDS.get(usize::from(self.kind_number())).copied().unwrap_or_default()
     }
 
     pub fn is_holder(&self) -> bool {
@@ -55,8 +75,9 @@ impl Owner {
     }
 
     pub fn process(&self, (pid, incarnation): ProcessKey) -> Process {
+        let labels = self.labels();
         let [name, user, script, container_id, pod_uid, pod, namespace, slurm_job, mig_uuid] =
-            self.fields().1.map(|text| text.map(str::to_owned));
+            std::array::from_fn(|tag| labels.get(&(tag as u8)).map(|&text| text.to_owned()));
         let kind = self.kind();
         Process {
             pid,
@@ -77,9 +98,9 @@ impl Owner {
     /// Takes what was learnt later, and keeps what could no longer be read by then.
     pub fn update(&mut self, later: &Self) {
         if self != later {
-            let ((_, known), (kind, learnt)) = (self.fields(), later.fields());
-            let texts: [_; 9] = std::array::from_fn(|field| learnt[field].or(known[field]));
-            *self = Self(to_bytes(&(kind, texts)).into());
+            let mut labels = self.labels();
+            labels.extend(later.labels());
+            *self = Self::new(later.kind_number(), &labels);
         }
     }
 }

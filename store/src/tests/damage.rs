@@ -142,7 +142,7 @@ fn a_foreign_newer_or_cut_off_file_is_refused_untouched() {
         (b"hello".to_vec(), "is not a gpulore store"),
         // Neither of these two was closed, so opening them for writing would repair them.
         (others.file(MAIN_FILE).unwrap(), "is not a gpulore store"),
-        (newer.disk.file(MAIN_FILE).unwrap(), "newer gpulore (format 2)"),
+        (newer.disk.file(MAIN_FILE).unwrap(), "newer gpulore (format 3)"),
         (cut_off[..cut_off.len() / 2].to_vec(), "is damaged"),
     ] {
         let (disk, rig) = open(vec![(MAIN_FILE, file)]);

@@ -76,3 +76,18 @@ fn a_warning_is_flushed_without_waiting_for_the_interval() {
         .record(Record::Event(Some(gpu()), Event::new(T0, EventKind::Xid, Severity::Critical, "fell off the bus")));
     eventually(|| Rig::on(rig.disk.synced(), rig.clock.clone(), |_| {}).unwrap().samples(UTILIZATION) == [(T0, 42.0)]);
 }
+
+#[test]
+fn an_event_that_is_recorded_again_takes_its_new_severity_and_action() {
+    let mut rig = Rig::new();
+    for (severity, action) in [(Severity::Info, Action::Watch), (Severity::Critical, Action::ResetGpu)] {
+        let event = Event::new(T0, EventKind::Xid, severity, "xid");
+        let event = Event { action: Some(action), pci_bus_id: Some("0000:1b:00".into()), ..event };
+        rig.store.record(Record::Event(Some(gpu()), event.clone()));
+        rig.store.flush().unwrap();
+        for stop in [Rig::crash, Rig::restart] {
+            stop(&mut rig);
+            assert_eq!(rig.events(Window::ALL, &[]), std::slice::from_ref(&event));
+        }
+    }
+}

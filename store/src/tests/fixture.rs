@@ -111,3 +111,22 @@ fn the_committed_store_of_each_format_opens_and_answers_as_it_did() {
         rig.store.close().unwrap();
     }
 }
+
+#[test]
+fn whichever_write_of_an_upgrade_fails_the_store_is_whole_and_a_new_journal_never_lies_beside_an_old_file() {
+    let fresh = record();
+    let files = FILES.map(|file| (file, zstd::decode_all(&std::fs::read(path(1, file)).unwrap()[..]).unwrap()));
+    let expected = answers(&fresh);
+    for failing in 0.. {
+        let mut rig = Rig::on(MemoryDisk::holding(files.clone()), fresh.clock.clone(), |_| {}).unwrap();
+        rig.disk.fail_after(Some(failing));
+        let flushed = rig.store.flush();
+        rig.crash();
+        assert_eq!(answers(&rig), expected, "operation {failing}");
+        let is_upgraded = rig.store.main.writer().meta.version == FORMAT_VERSION;
+        assert!(is_upgraded || rig.disk.file(FILES[1]).unwrap() == files[1].1, "operation {failing}");
+        if flushed.is_ok() {
+            return assert!(is_upgraded);
+        }
+    }
+}

@@ -5,6 +5,7 @@ mod codecs;
 mod crashes;
 mod damage;
 mod events;
+mod findings;
 mod fixture;
 mod identity;
 mod imports;

@@ -10,6 +10,7 @@ use crate::file::database::{MAIN_FILE, Writer};
 use crate::file::rows::{Rows, Table, WriteTables};
 use crate::file::slabs::Bundle;
 use crate::file::to_bytes;
+use crate::findings::FindingRow;
 use crate::read::pieces::times_of;
 use crate::read::view::hours_of_day;
 use crate::schema::{
@@ -136,6 +137,9 @@ impl Store {
                     Some((row.stored_at, hour_of(row.at), 200))
                 })?;
             }
+            gather(rows, Table::Findings, age_ms, &mut found, |_, row: FindingRow| {
+                row.ended_at.map(|_| (row.stored_at, hour_of(row.since), 500))
+            })?;
         }
         found.sort_unstable();
         Ok(found)
@@ -151,6 +155,7 @@ impl Store {
                 match table {
                     Table::Hours => expire_samples(tables, parse_period_key(key)?)?,
                     Table::Days => remove_day(tables, parse_period_key(key)?)?,
+                    Table::Findings => FindingRow::remove(tables, key)?,
                     _ => tables.remove(table, key)?,
                 }
             }

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use redb::{Builder, Database, ReadableDatabase, ReadableTable, TableDefinition, TableError};
-use serde::{Deserialize, Serialize};
 
 use crate::error::{Fault, Result};
 use crate::events::EventRow;
+use crate::extras::Extras;
 use crate::file::disk::{Disk, open_untouched};
 use crate::file::{distrusting, to_bytes};
+use crate::findings::{FindingRow, FindingRows};
 use crate::inventory::GpuRow;
 use crate::read::view::Drafts;
 use crate::schema::AgeMark;
@@ -21,32 +22,55 @@ pub(crate) const REJECTED_FILE: &str = "gpulore.journal.rejected";
 const NEW_FILE: &str = "gpulore.journal.new";
 const ENTRIES: TableDefinition<u64, &[u8]> = TableDefinition::new("entries");
 
+const EVENTS_TAG: u8 = 0;
+const FINDINGS_TAG: u8 = 1;
+
 /// One flush.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default)]
 pub(crate) struct Entry {
     pub store_id: u64,
     pub age: AgeMark,
     pub gpus: Vec<(u32, GpuRow)>,
     pub drafts: Drafts,
     pub events: Vec<EventRow>,
+    pub findings: FindingRows,
     pub memos: BTreeMap<String, String>,
 }
 
+/// An entry's bytes. Format 2 has its events among the extras.
+type Stored = (u64, AgeMark, Vec<(u32, GpuRow)>, Drafts, Vec<EventRow<()>>, BTreeMap<String, String>, Extras);
+
 impl Entry {
     pub fn is_empty(&self) -> bool {
-        self.gpus.is_empty() && self.drafts.is_empty() && self.events.is_empty() && self.memos.is_empty()
+        self.gpus.is_empty()
+            && self.drafts.is_empty()
+            && self.events.is_empty()
+            && self.findings.is_empty()
+            && self.memos.is_empty()
     }
 
     fn encode(&self) -> Result<Vec<u8>> {
+        let mut extras = Extras::default();
+        extras.set(EVENTS_TAG, Some(&self.events).filter(|events| !events.is_empty()));
+        extras.set(FINDINGS_TAG, (!self.findings.is_empty()).then(|| self.findings.values().collect::<Vec<_>>()));
+        let no_events: &[EventRow<()>] = &[];
+        let stored = (self.store_id, self.age, &self.gpus, &self.drafts, no_events, &self.memos, extras);
         let mut compressor = zstd::bulk::Compressor::new(1)?;
         compressor.include_checksum(true)?;
-        Ok(compressor.compress(&to_bytes(self))?)
+        Ok(compressor.compress(&to_bytes(&stored))?)
     }
 
     fn decode(bytes: &[u8]) -> Result<Self> {
         let len = zstd::zstd_safe::get_frame_content_size(bytes).ok().flatten().filter(|&len| len < 1 << 30);
         let bytes = len.and_then(|len| zstd::bulk::decompress(bytes, len as usize).ok()).ok_or(Fault::Damaged)?;
-        Ok(postcard::from_bytes(&bytes)?)
+        let (store_id, age, gpus, drafts, old_events, memos, extras): Stored = postcard::from_bytes(&bytes)?;
+        let mut events: Vec<EventRow> = extras.get(EVENTS_TAG).unwrap_or_default();
+        for row in old_events {
+            events.push(postcard::from_bytes(&to_bytes(&row))?);
+        }
+        let findings: Vec<Arc<FindingRow>> = extras.get(FINDINGS_TAG).unwrap_or_default();
+        let findings = findings.into_iter().map(|row| (row.id.clone(), row)).collect();
+        Ok(Self { store_id, age, gpus, drafts, events, findings, memos })
     }
 }
 
