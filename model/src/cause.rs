@@ -31,6 +31,8 @@ pub enum Cause {
     NvSwitch,
     /// The GPU is at another PCI address, so its earlier links say nothing about the present ones.
     Moved,
+    /// An operator has said that its links are as they should be.
+    Accepted,
     // Of a lost GPU, or of a gap.
     Lost,
     Missing,
