@@ -76,6 +76,12 @@ impl Remote {
         on_socket(&Place::of(source)?.socket, remedy)
     }
 
+    /// Whether the node is fit for jobs, and the JSON that says why.
+    #[allow(dead_code, reason = "for the health command")]
+    pub fn health(&self, call: &Call, within: Duration) -> Result<(bool, String), Error> {
+        self.client.health(&self.prepared(call)?, within)
+    }
+
     fn prepared(&self, call: &Call) -> Result<Call, Error> {
         let mut call = call.clone();
         call.access = self.policy.access.clone();

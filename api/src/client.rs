@@ -8,11 +8,10 @@ use gpulore_model::text::{inert, root_cause};
 use gpulore_query::{Call, Entry, Error, ErrorKind};
 use reqwest::blocking::{Body, ClientBuilder, RequestBuilder, Response};
 use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
-use reqwest::{Certificate, Url};
+use reqwest::{Certificate, StatusCode, Url};
 use serde::Deserialize;
-use serde_json::Value;
 
-use crate::wire::{self, SERVER_PATH};
+use crate::wire::{self, HEALTH_PATH, SERVER_PATH};
 use crate::{Controller, Operation, ServerInfo, Tokens};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -94,17 +93,35 @@ impl Client {
         self.text(request.header(CONTENT_TYPE, "application/json").body(body).timeout(ANSWER_TIMEOUT))
     }
 
+    /// Whether the node is fit for jobs, and the JSON that says why.
+    pub fn health(&self, call: &Call, within: Duration) -> Result<(bool, String), Error> {
+        let request = self.http.get(format!("{}{HEALTH_PATH}?{}", self.base, wire::query_of(call)));
+        let response = request.headers(wire::headers_of(call)?).timeout(within).send();
+        let response = response.map_err(|error| self.unreachable(&error.without_url()))?;
+        let is_unfit = response.status() == StatusCode::SERVICE_UNAVAILABLE
+            && response.headers().get(CONTENT_TYPE).is_some_and(|media_type| media_type == "application/json");
+        let response = if is_unfit { response } else { self.successful(response)? };
+        Ok((!is_unfit, self.body(response)?))
+    }
+
     fn text(&self, request: RequestBuilder) -> Result<String, Error> {
-        io::read_to_string(self.send(request)?.take(MAX_ANSWER_BYTES)).map_err(|error| self.unreachable(&error))
+        self.body(self.send(request)?)
+    }
+
+    fn body(&self, response: Response) -> Result<String, Error> {
+        io::read_to_string(response.take(MAX_ANSWER_BYTES)).map_err(|error| self.unreachable(&error))
     }
 
     fn send(&self, request: RequestBuilder) -> Result<Response, Error> {
+        self.successful(request.send().map_err(|error| self.unreachable(&error.without_url()))?)
+    }
+
+    fn successful(&self, response: Response) -> Result<Response, Error> {
         #[derive(Deserialize)]
         struct Problem {
             kind: ErrorKind,
             detail: String,
         }
-        let response = request.send().map_err(|error| self.unreachable(&error.without_url()))?;
         let status = response.status();
         if status.is_success() {
             return Ok(response);
@@ -133,9 +150,7 @@ impl Controller for Client {
         input: Box<dyn Read + Send>,
         output: &mut dyn Write,
     ) -> Result<(), Error> {
-        let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
-        let pairs = call.arguments.iter().map(|(name, value)| (name, text(value)));
-        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish();
+        let query = wire::query_of(call);
         let mut request =
             self.http.post(format!("{}{}?{query}", self.base, operation.path())).headers(wire::headers_of(call)?);
         if operation == Operation::Import {

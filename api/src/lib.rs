@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 pub use client::Client;
 pub use control::{Controller, Operation};
-use gpulore_query::{Answerer, Error};
+use gpulore_query::{Answerer, Call, Error, ErrorKind};
 pub use guard::{Guard, Tokens};
 pub use listen::{Listening, Tls};
 pub use wire::ServerInfo;
@@ -31,6 +31,11 @@ pub trait Service: Answerer + Controller {
 
     /// The text of `/metrics`.
     fn exposition(&self) -> Result<String, Error>;
+
+    /// Whether the node is fit for jobs, and the JSON body of `/api/v1/health` that says why.
+    fn health(&self, _call: &Call) -> Result<(bool, String), Error> {
+        Err(Error::new(ErrorKind::UnknownTool, "this server gives no verdict on a node's health"))
+    }
 }
 
 type McpResponse = hyper::Response<http_body_util::combinators::BoxBody<hyper::body::Bytes, std::convert::Infallible>>;
@@ -46,12 +51,19 @@ pub struct Server {
     mcp: McpHandler,
     questions: Arc<admission::Queue>,
     operations: Arc<admission::Queue>,
+    probes: Arc<admission::Queue>,
 }
 
 impl Server {
     pub fn new(service: Arc<dyn Service>, mcp: McpHandler) -> Self {
         // Few at once, so that a crowd of callers costs neither the collector its ticks nor the machine its memory.
         let (questions, operations) = (admission::Queue::new(4, 256), admission::Queue::new(4, 16));
-        Self { service, mcp, questions: Arc::new(questions), operations: Arc::new(operations) }
+        Self {
+            service,
+            mcp,
+            questions: Arc::new(questions),
+            operations: Arc::new(operations),
+            probes: Arc::new(admission::Queue::new(2, 64)),
+        }
     }
 }

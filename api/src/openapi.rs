@@ -4,6 +4,7 @@ use gpulore_query::{Entry, Tools};
 use serde_json::{Map, Value, json};
 
 use crate::problem::CONTENT_TYPE_PROBLEM;
+use crate::wire::HEALTH_PATH;
 
 const PROBLEMS: [(&str, &str); 9] = [
     ("400", "A bad argument"),
@@ -18,8 +19,9 @@ const PROBLEMS: [(&str, &str); 9] = [
 ];
 
 pub(crate) fn document(tools: Tools) -> Value {
-    let paths: Map<_, _> =
+    let mut paths: Map<_, _> =
         tools.iter().map(|question| (format!("/api/v1/{}", question.short), path(question))).collect();
+    paths.insert(HEALTH_PATH.into(), health_path());
     let mut schemas: Map<_, _> =
         tools.iter().map(|question| (question.tool.into(), question.output_schema().into())).collect();
     let text = json!({"type": "string"});
@@ -28,6 +30,9 @@ pub(crate) fn document(tools: Tools) -> Value {
         "problem".into(),
         json!({"type": "object", "properties": properties, "required": ["status", "detail"]}),
     );
+    let verdict = json!({"healthy": {"type": "boolean"}, "reasons": {"type": "array", "items": text}});
+    schemas
+        .insert("health".into(), json!({"type": "object", "properties": verdict, "required": ["healthy", "reasons"]}));
     json!({
         "openapi": "3.1.0",
         "info": {
@@ -41,14 +46,40 @@ pub(crate) fn document(tools: Tools) -> Value {
     })
 }
 
+fn response(description: &str, media_type: &str, schema: &str) -> Value {
+    let schema = json!({"$ref": format!("#/components/schemas/{schema}")});
+    json!({"description": description, "content": {media_type: {"schema": schema}}})
+}
+
+/// The answer with the schema named, and every error.
+fn responses(description: &str, schema: &str) -> Map<String, Value> {
+    let answer = ("200".into(), response(description, "application/json", schema));
+    let problems =
+        PROBLEMS.map(|(status, meaning)| (status.into(), response(meaning, CONTENT_TYPE_PROBLEM, "problem")));
+    [answer].into_iter().chain(problems).collect()
+}
+
+fn health_path() -> Value {
+    let mut responses = responses("The node is fit for jobs", "health");
+    let mut unfit = response("The node is unfit, and `reasons` says why", "application/json", "health");
+    unfit["content"][CONTENT_TYPE_PROBLEM] = responses["503"]["content"][CONTENT_TYPE_PROBLEM].clone();
+    responses.insert("503".into(), unfit);
+    let parameter = |name: &str, description: &str, schema: Value| json!({"name": name, "in": "query", "description": description, "schema": schema});
+    json!({"get": {
+        "operationId": "get_node_health",
+        "summary": "Is this node fit for jobs?",
+        "description": "For a scheduler, a load balancer or a probe. It does not wait behind questions.",
+        "parameters": [
+            parameter("expect_gpus", "Unfit with fewer GPUs than this.", json!({"type": "integer", "minimum": 0})),
+            parameter("strict", "Unfit with any active hardware warning too.", json!({"type": "boolean"})),
+            parameter("timeout", "Unfit without a verdict in this time. Default: 5s.", json!({"type": "string"})),
+        ],
+        "responses": responses,
+    }})
+}
+
 fn path(question: &Entry) -> Value {
-    let response = |description: &str, media_type: &str, schema: &str| {
-        let schema = json!({"$ref": format!("#/components/schemas/{schema}")});
-        json!({"description": description, "content": {media_type: {"schema": schema}}})
-    };
-    let mut responses = Map::from_iter([("200".into(), response("The answer", "application/json", question.tool))]);
-    responses
-        .extend(PROBLEMS.map(|(status, meaning)| (status.into(), response(meaning, CONTENT_TYPE_PROBLEM, "problem"))));
+    let responses = responses("The answer", question.tool);
     let operation = |id: String, input: &str, value: Value| {
         json!({
             "operationId": id,

@@ -15,7 +15,7 @@ use gpulore_query::{Entry, Error, registry};
 use crate::admission::read_body;
 use crate::guard::{self, Guard};
 use crate::problem::Problem;
-use crate::wire::{self, SERVER_PATH, ServerInfo};
+use crate::wire::{self, HEALTH_PATH, SERVER_PATH, ServerInfo};
 use crate::{Server, openapi, page};
 
 impl Server {
@@ -25,6 +25,7 @@ impl Server {
         let mut guarded = (more.route("/", post(mcp)).route("/mcp", any(mcp)).route("/mcp/", any(mcp)))
             .route("/metrics", get(exposition))
             .route("/api/v1/openapi.json", get(description))
+            .route(HEALTH_PATH, get(health))
             .route(SERVER_PATH, get(server_info));
         for question in registry().iter().filter(|question| self.service.tools().contains(question)) {
             let handler = move |State(server), request| ask(server, question, request);
@@ -65,6 +66,12 @@ async fn mcp(State(server): State<Server>, request: Request) -> Result<Response,
 async fn exposition(State(server): State<Server>) -> Result<Response, Problem> {
     let text = server.questions.join()?.run(move || server.service.exposition()).await??;
     Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response())
+}
+
+async fn health(State(server): State<Server>, request: Request) -> Result<Response, Problem> {
+    let call = wire::call_of(&request.into_parts().0, &[])?;
+    let (is_fit, body) = server.probes.join()?.run(move || server.service.health(&call)).await??;
+    Ok((if is_fit { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, json(body)).into_response())
 }
 
 async fn description(State(server): State<Server>) -> Result<Response, Problem> {

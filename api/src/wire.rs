@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub(crate) const SERVER_PATH: &str = "/api/v1/server";
+pub(crate) const HEALTH_PATH: &str = "/api/v1/health";
 
 const TRANSPORT: &str = "gpulore-transport";
 const GPUS: &str = "gpulore-gpus";
@@ -48,6 +49,15 @@ pub(crate) fn headers_of(call: &Call) -> Result<HeaderMap, Error> {
         headers.insert(name, HeaderValue::try_from(value).map_err(Error::bad_argument)?);
     }
     Ok(headers)
+}
+
+/// A call's arguments, for a request that has no body to carry them.
+pub(crate) fn query_of(call: &Call) -> String {
+    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
+    let given = call.arguments.iter().filter(|(_, value)| !value.is_null());
+    form_urlencoded::Serializer::new(String::new())
+        .extend_pairs(given.map(|(name, value)| (name, text(value))))
+        .finish()
 }
 
 /// The call that a request makes, with the arguments of its address and of `body`.

@@ -18,6 +18,9 @@ pub enum ReadError {
     Refused(String),
     #[error("{0}")]
     Failed(String),
+    /// The question's deadline has passed. Nothing is wrong with what was being read.
+    #[error(transparent)]
+    Interrupted(#[from] crate::Interrupted),
 }
 
 pub trait History: Send + Sync {

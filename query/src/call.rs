@@ -1,6 +1,6 @@
 //! One question being asked, and whatever can answer it.
 
-use gpulore_model::Access;
+use gpulore_model::{Access, Deadline};
 
 use crate::{Arguments, Entry, Error, ErrorKind, Tools};
 
@@ -43,11 +43,12 @@ pub struct Call {
     pub access: Access,
     /// The zone in which the caller has already read its local times.
     pub local_zone: Option<String>,
+    pub deadline: Deadline,
 }
 
 impl Call {
     pub fn new(arguments: Arguments, transport: Transport) -> Self {
-        Self { arguments, transport, access: Access::default(), local_zone: None }
+        Self { arguments, transport, access: Access::default(), local_zone: None, deadline: Deadline::NEVER }
     }
 }
 

@@ -1,7 +1,7 @@
 //! Why a call was not answered. Each surface maps the kind to its own status.
 
-use gpulore_model::ReadError;
 use gpulore_model::time::TimeError;
+use gpulore_model::{Interrupted, ReadError};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -16,6 +16,8 @@ pub enum ErrorKind {
     Unreachable,
     Forbidden,
     Failed,
+    /// The caller has gone, so only the audit log sees this.
+    Cancelled,
 }
 
 /// The message names the cause and, where there is one, the remedy.
@@ -46,8 +48,15 @@ impl From<ReadError> for Error {
             ReadError::Unavailable(_) => ErrorKind::Unavailable,
             ReadError::Refused(_) => ErrorKind::BadArgument,
             ReadError::Failed(_) => ErrorKind::Failed,
+            ReadError::Interrupted(why) => return why.into(),
         };
         Self::new(kind, error)
+    }
+}
+
+impl From<Interrupted> for Error {
+    fn from(why: Interrupted) -> Self {
+        Self::new(if why == Interrupted::Cancelled { ErrorKind::Cancelled } else { ErrorKind::Unavailable }, why)
     }
 }
 
