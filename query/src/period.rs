@@ -148,8 +148,12 @@ impl Period {
             let series = series_of(places.iter().map(|&place| &self.gpus[place]), metrics);
             let found = reader.aggregates(&series, self.window, Detail::Mean)?;
             for (&place, found) in places.iter().zip(found.chunks(metrics.len())) {
-                // Of equals, the first: a process list's interval is not the GPU's.
-                let best = found.iter().rev().max_by_key(|found| found.covered_ms);
+                // Lists are read less often, so they would paper over the short outages that readings show.
+                let signs = || found.iter().zip(metrics);
+                let has_readings = self.observed_ms[place] > 0
+                    || signs().any(|(found, &metric)| metric != Metric::ProcessCount && found.covered_ms > 0);
+                let telling = signs().filter(|(_, metric)| **metric != Metric::ProcessCount || !has_readings);
+                let best = telling.map(|(found, _)| found).rev().max_by_key(|found| found.covered_ms);
                 if let Some(best) = best.filter(|_| self.observed_ms[place] == 0) {
                     self.resolution_ms = self.resolution_ms.max(best.resolution_ms);
                 }

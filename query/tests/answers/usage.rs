@@ -54,3 +54,20 @@ fn every_grouping_adds_up_to_one_total_also_past_the_limit() {
         assert!((energy - 1.14).abs() < 1e-6 && groups.len() <= 2, "{answer}");
     }
 }
+
+#[test]
+fn lists_that_are_read_less_often_do_not_hide_short_outages() {
+    let mut node = Node::new(HOUR, 1);
+    let busy = || h100(50.0, 500.0, 0.0).held_by(python(1), 1.0);
+    node.gpu(0, "H100", |second| if second % 10 < 6 { busy() } else { Default::default() });
+    node.records.retain_mut(|record| {
+        let gpulore_model::Record::Processes(list) = record else { return true };
+        list.interval_ms = 10_000;
+        list.at.0 % 10_000 == 0
+    });
+    let node = node.load();
+    let stats = node.ask("stats", json!({}));
+    assert_eq!(stats["gpus"][0]["metrics"]["gpu_utilization_percent"]["coverage"], 0.6);
+    assert_eq!(node.ask("peak", json!({}))["gpus"][0]["coverage"], 0.6);
+    assert_eq!(figures(&node.ask("usage", json!({}))["total"]), json!([0.6, 0.3, 0.3, 0.3]));
+}

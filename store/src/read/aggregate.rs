@@ -119,7 +119,7 @@ impl View<'_> {
             Piece::Samples { hour } => {
                 let run = self.run(series, *hour, Use::Again)?;
                 let range = run.between(times.start, times.end);
-                let Some(summary) = Summary::of(&run, range.clone(), metric.is_counter()) else { return Ok(()) };
+                let Some(summary) = Summary::of(&run, range.clone(), metric) else { return Ok(()) };
                 histogram.into_iter().for_each(|histogram| histogram.add_run(&run, range.clone()));
                 summary
             }
@@ -129,7 +129,7 @@ impl View<'_> {
                 if let Some(histogram) = &mut tally.histogram {
                     histogram.add(so_far.last.value, so_far.last.stands(Some(summary.first_at)));
                 }
-                so_far.extend(&summary);
+                so_far.extend(&summary, metric);
             }
             None => tally.summary = Some(summary),
         }

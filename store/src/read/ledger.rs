@@ -12,9 +12,9 @@ use super::pieces::{Times, overlap};
 use super::view::{Use, View, process_counts};
 use crate::error::{Fault, Result};
 use crate::schema::StoredUsage;
+use crate::series::counter::growth;
 use crate::series::integers::{take_is_some, take_varint, unzigzag};
 use crate::series::lists::{ListRow, Lists, Member};
-use crate::series::summary::growth;
 use crate::series::{Sample, hour_of};
 
 /// A process's samples within a window.
@@ -136,14 +136,23 @@ impl Rates {
 struct Meters {
     busy: Rates,
     joules: Rates,
+    /// Whether the utilization was read together with the list that stands for the window's start.
+    leads_in: bool,
+    start: i64,
 }
 
 impl Meters {
     fn usage(&mut self, times: &Times, list_was_read: bool, is_held: bool) -> Usage {
         let busy = self.busy.over(times);
         let if_held = |ms: f64| if is_held { ms } else { 0.0 };
+        // A list stands for longer than a quick reading does, but not for an outage that the readings show.
+        let observed_ms = match busy {
+            Some((measured, _)) => measured,
+            None if self.leads_in && times.start == self.start => 0.0,
+            None => (times.end - times.start) as f64,
+        };
         Usage {
-            held_ms: list_was_read.then(|| if_held((times.end - times.start) as f64)),
+            held_ms: list_was_read.then(|| if_held(observed_ms)),
             busy_ms: busy.map(|(_, busy)| busy),
             idle_ms: busy.filter(|_| list_was_read).map(|(measured, busy)| if_held(measured - busy)),
             energy_joules: self.joules.over(times).map(|(_, joules)| joules),
@@ -192,7 +201,12 @@ impl View<'_> {
     pub fn shares(&self, gpu: u32, times: &Times) -> Result<Shares> {
         let busy = self.standing(gpu, Metric::GpuUtilization, times)?;
         let stretches = busy.into_iter().map(|own| (own.times, own.sample.value as f64 / 100.0)).collect();
-        let mut meters = Meters { busy: Rates { stretches, passed: 0 }, joules: self.energy_rates(gpu, times)? };
+        let mut meters = Meters {
+            busy: Rates { stretches, passed: 0 },
+            joules: self.energy_rates(gpu, times)?,
+            leads_in: self.leads_in(gpu, times.start)?,
+            start: times.start,
+        };
         let (mut shares, mut numbers, mut reached) = (Shares::default(), HashMap::new(), times.start);
         let mut hour: Option<(i64, Rc<Lists>)> = None;
         let mut unsplit: Option<(Vec<(u32, f64)>, Usage)> = None;
@@ -240,14 +254,26 @@ impl View<'_> {
         Ok(shares)
     }
 
+    /// Whether the list that stands for `at` was read before it, at a time that a utilization stands for.
+    fn leads_in(&self, gpu: u32, at: i64) -> Result<bool> {
+        let Some(list) = self.last_before(process_counts(gpu), at + 1)?.filter(|list| list.at < at) else {
+            return Ok(false);
+        };
+        let utilization = self.last_before(SeriesId { gpu: GpuId(gpu), metric: Metric::GpuUtilization }, at)?;
+        let reaches_at = at < list.at + list.stands(self.next_at(process_counts(gpu), at + 1)?);
+        Ok(reaches_at && utilization.is_some_and(|own| own.at + own.interval > list.at))
+    }
+
     /// From the counter, and from power in the time that no sample of the counter stands for.
     fn energy_rates(&self, gpu: u32, times: &Times) -> Result<Rates> {
         let (mut stretches, mut holes, mut reached) = (Vec::new(), Vec::new(), times.start);
         for Standing { sample, times: own, next } in self.standing(gpu, Metric::Energy, times)? {
             holes.extend(Some(reached..own.start).filter(|hole| !hole.is_empty()));
             reached = own.end;
-            let rate =
-                |(at, value)| Metric::Energy.to_unit(growth(sample.value, value) as f64) / (at - sample.at) as f64;
+            let rate = |(at, value): (i64, i64)| {
+                let millijoules = growth(Metric::Energy, sample.value, value, at - sample.at).increase;
+                Metric::Energy.to_unit(millijoules as f64) / (at - sample.at) as f64
+            };
             stretches.extend(next.map(|next| (own, rate(next))));
         }
         holes.extend(Some(reached..times.end).filter(|hole| !hole.is_empty()));

@@ -1,5 +1,6 @@
 //! Samples in memory, what is summed up from them, and the byte forms of both. Nothing here knows of files.
 
+pub(crate) mod counter;
 pub(crate) mod draft;
 pub(crate) mod histogram;
 pub(crate) mod integers;

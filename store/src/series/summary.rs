@@ -5,9 +5,11 @@
 
 use std::ops::Range;
 
+use gpulore_model::Metric;
 use serde::{Deserialize, Serialize};
 
 use super::Sample;
+use super::counter::{Growth, growth};
 use super::run::Run;
 use crate::error::Result;
 use crate::file::to_bytes;
@@ -56,13 +58,9 @@ impl Moments {
     }
 }
 
-/// A counter's growth between two samples. After a fall, the new value counts.
-pub(crate) fn growth(from: i64, to: i64) -> i64 {
-    if to < from { to } else { to - from }
-}
-
 impl Summary {
-    pub fn of(run: &Run, range: Range<usize>, is_counter: bool) -> Option<Self> {
+    pub fn of(run: &Run, range: Range<usize>, metric: Metric) -> Option<Self> {
+        let is_counter = metric.is_counter();
         let (first, last) = (run.get(range.clone().next()?)?, run.get(range.end - 1)?);
         let (at, intervals, values) =
             (&run.times.at[range.clone()], &run.times.intervals[range.clone()], &run.values[range]);
@@ -97,20 +95,25 @@ impl Summary {
                 (summary.max, summary.max_at) = (next, next_at);
             }
             if is_counter {
-                summary.increase = summary.increase.saturating_add(growth(value, next));
-                summary.resets += u64::from(next < value);
+                summary.grow(growth(metric, value, next, next_at - at));
             }
         }
         let squares = (squares - sum * sum / weight.max(1) as f64).max(0.0);
         Some(Self { moments: Moments { weight, sum: sum + first.value as f64 * weight as f64, squares }, ..summary })
     }
 
+    fn grow(&mut self, growth: Growth) {
+        self.increase = self.increase.saturating_add(growth.increase);
+        self.resets += u64::from(growth.is_reset);
+    }
+
     /// Joins on the samples that come next.
-    pub fn extend(&mut self, next: &Self) {
+    pub fn extend(&mut self, next: &Self, metric: Metric) {
         self.moments.add(Moments::of(self.last.value, self.last.stands(Some(next.first_at))));
         self.moments.add(next.moments);
-        self.increase = self.increase.saturating_add(growth(self.last.value, next.first)).saturating_add(next.increase);
-        self.resets += u64::from(next.first < self.last.value) + next.resets;
+        self.grow(growth(metric, self.last.value, next.first, next.first_at - self.last.at));
+        self.increase = self.increase.saturating_add(next.increase);
+        self.resets += next.resets;
         if next.max > self.max {
             (self.max, self.max_at) = (next.max, next.max_at);
         }

@@ -302,3 +302,25 @@ fn usage_by_process_gives_the_foremost_and_the_sum_of_the_rest() {
     assert_eq!(groups, [UsageGroup { key: UsageKey::Process(GpuId(0), jobs[1].clone()), usage: held(3000.0) }]);
     assert_eq!(omitted, Omitted { groups: 3, usage: held(4000.0) });
 }
+
+#[test]
+fn through_outages_shorter_than_a_lists_interval_held_is_busy_plus_idle() {
+    let mut rig = Rig::new();
+    let job = process(7, "ada");
+    // Readings every 100 ms and lists every second, across an hour's end. Every 2 s, the driver fails for 1.6 s.
+    for tick in (35_950..36_050).filter(|tick| (tick + 10) % 20 < 4) {
+        rig.store.record(samples(&gpu(), T0 + tick * 100, 100, &[(UTILIZATION, 25)]));
+        if tick % 10 == 0 {
+            rig.store.record(list(T0 + tick * 100, SECOND_MS, &[(&job, 1)]));
+        }
+    }
+    for _ in 0..2 {
+        for window in [Window::ALL, window(HOUR_MS - 300, HOUR_MS + 2500)] {
+            let usage = total(&rig, window);
+            let observed_ms = rig.aggregate(UTILIZATION, window).covered_ms as f64;
+            assert_eq!(usage.held_ms, Some(observed_ms));
+            assert_eq!((usage.busy_ms, usage.idle_ms), (Some(observed_ms * 0.25), Some(observed_ms * 0.75)));
+        }
+        rig.restart();
+    }
+}

@@ -27,8 +27,8 @@ fn scenario(seed: u64) -> Scenario {
     let (times, mut rig, mut records) = (irregular_times(&mut random, 6000), Rig::new(), Vec::new());
     let (mut points, mut energy, mut degrees) = (<[Vec<Point>; 4]>::default(), 900_000_000_000, -20);
     for &(at, interval) in &times {
-        energy =
-            if random.u16(..700) == 0 { random.i64(..1000).rem_euclid(1000) } else { energy + random.i64(0..400_000) };
+        let is_reset = random.u16(..700) == 0 && energy > 1_000_000;
+        energy = if is_reset { random.i64(..1000).rem_euclid(1000) } else { energy + random.i64(0..400_000) };
         degrees = if random.u16(..500) == 0 { random.i64(-60..=150) } else { degrees };
         let values = [random.i64(0..=100), random.i64(60_000..700_000), degrees, energy];
         let read: Vec<_> = METRICS
@@ -211,4 +211,29 @@ fn absurd_requests_are_refused_or_empty() {
         reader.steps(&[series(UTILIZATION)], Steps { window: Window::ALL, step_ms: i64::MAX }).unwrap()[0].len(),
         1
     );
+}
+
+#[test]
+fn a_counter_that_dips_or_leaps_is_not_reset_and_bills_nothing() {
+    const HIGH: i64 = 1_000_000_000_000;
+    // The values before and after an hour's end, so that both a summary and the joining of two are tried.
+    for (values, joules, resets) in [
+        ([HIGH, HIGH - 1, HIGH - 2, HIGH + 998], 1.0, 0),
+        ([900, 899, 898, 1898], 1.0, 0),
+        ([HIGH, HIGH / 2, HIGH, HIGH + 1000], 1.0, 0),
+        ([HIGH, 0, HIGH, HIGH + 1000], 1.0, 1),
+        ([HIGH, HIGH + 1000, 2000, 3000], 4.0, 1),
+    ] {
+        let mut rig = Rig::new();
+        for (second, value) in (3598..).zip(values) {
+            rig.store.record(samples(&gpu(), T0 + second * SECOND_MS, SECOND_MS, &[(Metric::Energy, value)]));
+        }
+        for _ in 0..2 {
+            let found = rig.aggregate(Metric::Energy, Window::ALL);
+            assert_eq!((found.increase, found.resets), (Some(joules), Some(resets)), "{values:?}");
+            let usage = rig.reader().usage(&[GpuId(0)], Window::ALL, Grouping::Gpu).unwrap()[0].usage;
+            assert_close(usage.energy_joules, Some(joules), 1e-9, "usage");
+            rig.restart();
+        }
+    }
 }

@@ -64,7 +64,7 @@ type DayParts = BTreeMap<u8, BTreeMap<u8, HourParts>>;
 type HourParts = [Vec<u8>; 3];
 
 fn summarize(parts: &mut DayParts, metric: Metric, hour: i64, run: &Run) {
-    let Some(summary) = Summary::of(run, 0..run.len(), metric.is_counter()) else { return };
+    let Some(summary) = Summary::of(run, 0..run.len(), metric) else { return };
     let mut bytes = [summary.encode(hour * HOUR_MS, metric.is_counter()), Vec::new(), Vec::new()];
     if !metric.is_counter() && summary.min < summary.max {
         let mut histogram = Histogram::default();
@@ -232,8 +232,10 @@ impl Sealer<'_, '_> {
         }
         let (mut summaries, mut minutes, mut spans) = (Vec::new(), Vec::new(), Vec::new());
         for (&metric, hours) in &parts {
-            let Some((summary, histogram)) = whole_day(day, hours)? else { continue };
-            let is_counter = Metric::from_id(metric).is_some_and(Metric::is_counter);
+            // A metric that only a later version knows is summed up as a gauge.
+            let known = Metric::from_id(metric).unwrap_or(Metric::GpuUtilization);
+            let Some((summary, histogram)) = whole_day(known, day, hours)? else { continue };
+            let is_counter = known.is_counter();
             let hourly = |part: usize| {
                 let present =
                     hours.iter().map(|(hour, parts)| (hour, &parts[part])).filter(|(_, bytes)| !bytes.is_empty());
@@ -298,7 +300,7 @@ impl Sealer<'_, '_> {
     }
 }
 
-fn whole_day(day: i64, hours: &BTreeMap<u8, HourParts>) -> Result<Option<(Summary, Histogram)>> {
+fn whole_day(metric: Metric, day: i64, hours: &BTreeMap<u8, HourParts>) -> Result<Option<(Summary, Histogram)>> {
     let (mut whole, mut histogram) = (None::<Summary>, Histogram::default());
     for (&hour, [summary, own_histogram, _]) in hours {
         let summary = Summary::decode(summary, day * DAY_MS + i64::from(hour) * HOUR_MS)?;
@@ -310,7 +312,7 @@ fn whole_day(day: i64, hours: &BTreeMap<u8, HourParts>) -> Result<Option<(Summar
         match &mut whole {
             Some(whole) => {
                 histogram.add(whole.last.value, whole.last.stands(Some(summary.first_at)));
-                whole.extend(&summary);
+                whole.extend(&summary, metric);
             }
             None => whole = Some(summary),
         }
