@@ -1,15 +1,18 @@
-//! The commands and their arguments. A question's come from its schema.
+//! The commands and their arguments.
+//!
+//! Each command is a variant of [`Task`], which `commands` matches on. A question needs no variant of its own: its
+//! command is made from its entry in the registry, and its flags from its schema.
 
-use std::ffi::OsString;
 use std::io::IsTerminal;
 use std::path::PathBuf;
 
 use clap::error::ErrorKind;
-use clap::{Arg, ArgAction, ArgMatches, Args, Command, value_parser};
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, Subcommand};
 use gpulore_model::time::{DAY_MS, SECOND_MS};
 use gpulore_query::{Arguments, Entry, export_schema, registry};
 use serde_json::{Map, Value};
 
+use crate::implied_command::with_implied_command;
 use crate::settings::{FLEET, NetworkSettings, RECORDING, Settings, duration};
 
 const EXAMPLES: &str = "\
@@ -19,6 +22,70 @@ Examples:
   gpulore processes --at 03:12         Who held the memory then
 
 Every setting is also a variable: --data-dir is GPULORE_DATA_DIR.";
+
+/// What the command line asks for.
+pub enum Invocation {
+    Task(Box<Settings>, Task),
+    Completions(clap_complete::Shell),
+}
+
+// The commands that take the shared settings. A variant's doc comment is its line in the help.
+#[derive(Subcommand)]
+pub enum Task {
+    #[command(flatten)]
+    Record(Recorder),
+    #[command(flatten)]
+    Ask(Asked),
+    /// Read nvidia-smi logs into the store
+    Import {
+        #[command(flatten)]
+        log: ImportArguments,
+        /// Print JSON instead of a table
+        #[arg(long)]
+        json: bool,
+    },
+    /// Write raw samples as CSV
+    Export(ExportArguments),
+    /// Copy the store into one file, also while it records
+    Backup {
+        /// A file that does not exist yet, or `-` for standard output
+        file: PathBuf,
+    },
+    /// Verify the store, and name what is damaged
+    Check {
+        /// Print JSON instead of a table
+        #[arg(long)]
+        json: bool,
+    },
+    /// Let go of the driver, so that a GPU can be reset or repartitioned
+    Pause {
+        /// When to resume by itself, up to 7d
+        #[arg(long = "for", value_name = "DURATION", default_value = "10m", value_parser = duration(SECOND_MS, 7 * DAY_MS))]
+        for_ms: i64,
+    },
+    /// End a pause
+    Resume,
+    /// Stop reporting a removed GPU as missing, and keep its history
+    Forget {
+        /// As `gpulore gpus` shows it
+        uuid: String,
+    },
+}
+
+// The commands that stay and record.
+#[derive(Subcommand)]
+pub enum Recorder {
+    /// Record, and serve the page, the HTTP API, MCP and /metrics
+    Serve(NetworkSettings),
+    /// Speak MCP on stdin and stdout, and record unless something else does
+    Mcp,
+}
+
+#[derive(Subcommand)]
+enum WithoutSettings {
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
+}
 
 #[derive(Args)]
 pub struct ImportArguments {
@@ -36,63 +103,102 @@ pub struct ImportArguments {
     pub gpu_count: Option<u32>,
 }
 
+/// A question, as it was put on the command line.
+pub struct Asked {
+    pub question: &'static Entry,
+    pub arguments: Arguments,
+    pub format: Format,
+    /// Whether the exit status is to tell of the answer.
+    pub exit_code: bool,
+}
+
+pub enum Format {
+    Text,
+    Json,
+    Csv,
+}
+
+const JSON: &str = "json";
+const CSV: &str = "csv";
+const EXIT_CODE: &str = "exit-code";
+
+impl Subcommand for Asked {
+    fn augment_subcommands(command: Command) -> Command {
+        let flag = |name, help| Arg::new(name).long(name).action(ArgAction::SetTrue).help(help);
+        command.subcommands(registry().iter().map(|entry| {
+            Command::new(entry.short)
+                .alias(entry.tool)
+                .about(entry.title)
+                .args(arguments(entry.input_schema()))
+                .arg(flag(JSON, "Print JSON instead of a table"))
+                .args(entry.has_csv().then(|| flag(CSV, "Print the list as CSV").conflicts_with(JSON)))
+                .args(entry.exit_code_help().map(|help| flag(EXIT_CODE, help)))
+        }))
+    }
+
+    fn augment_subcommands_for_update(command: Command) -> Command {
+        Self::augment_subcommands(command)
+    }
+
+    fn has_subcommand(name: &str) -> bool {
+        Entry::find(name).is_some()
+    }
+}
+
+impl FromArgMatches for Asked {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let (question, matches) = (matches.subcommand())
+            .and_then(|(name, matches)| Some((Entry::find(name)?, matches)))
+            .ok_or_else(|| clap::Error::new(ErrorKind::InvalidSubcommand))?;
+        let format = if matches.get_flag(JSON) {
+            Format::Json
+        } else if question.has_csv() && matches.get_flag(CSV) {
+            Format::Csv
+        } else {
+            Format::Text
+        };
+        let exit_code = question.exit_code_help().is_some() && matches.get_flag(EXIT_CODE);
+        Ok(Self { question, arguments: given(question.input_schema(), matches), format, exit_code })
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|given| *self = given)
+    }
+}
+
+pub struct ExportArguments(pub Arguments);
+
+impl Args for ExportArguments {
+    fn augment_args(command: Command) -> Command {
+        command.args(arguments(&export_schema()))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for ExportArguments {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        Ok(Self(given(&export_schema(), matches)))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|given| *self = given)
+    }
+}
+
 pub fn command() -> Command {
-    let pause_for = Arg::new("for").long("for").value_name("DURATION").default_value("10m");
-    let backup_file = Arg::new("file").required(true).value_name("FILE").value_parser(value_parser!(PathBuf));
-    let servers = [
-        with_settings(Command::new("serve").about("Record, and serve the page, the HTTP API, MCP and /metrics"), true)
-            .args(variables(NetworkSettings::augment_args(Command::new("network")))),
-        with_settings(
-            Command::new("mcp").about("Speak MCP on stdin and stdout, and record unless something else does"),
-            true,
-        ),
-    ];
-    let others = [
-        ImportArguments::augment_args(Command::new("import")).about("Read nvidia-smi logs into the store").arg(json()),
-        Command::new("export").about("Write raw samples as CSV").args(arguments(&export_schema())),
-        Command::new("backup")
-            .about("Copy the store into one file, also while it records")
-            .arg(backup_file.help("A file that does not exist yet, or `-` for standard output")),
-        Command::new("check").about("Verify the store, and name what is damaged").arg(json()),
-        Command::new("pause")
-            .about("Let go of the driver, so that a GPU can be reset or repartitioned")
-            .arg(pause_for.value_parser(duration(SECOND_MS, 7 * DAY_MS)).help("When to resume by itself, up to 7d")),
-        Command::new("resume").about("End a pause"),
-        Command::new("forget")
-            .about("Stop reporting a removed GPU as missing, and keep its history")
-            .arg(Arg::new("uuid").required(true).value_name("UUID").help("As `gpulore gpus` shows it")),
-    ];
-    let shell = Arg::new("shell").required(true).value_parser(value_parser!(clap_complete::Shell));
-    Command::new("gpulore")
+    let tasks = Task::augment_subcommands(Command::new("gpulore")).mut_subcommands(with_settings);
+    let version = Arg::new("version").short('v').short_alias('V').long("version").action(ArgAction::Version);
+    WithoutSettings::augment_subcommands(tasks)
         .about("A flight recorder for NVIDIA GPUs")
         .version(env!("CARGO_PKG_VERSION"))
         .disable_version_flag(true)
-        .arg(
-            Arg::new("version")
-                .short('v')
-                .short_alias('V')
-                .long("version")
-                .action(ArgAction::Version)
-                .help("Print the version"),
-        )
+        .arg(version.help("Print the version"))
         .after_help(EXAMPLES)
         .subcommand_required(true)
         .arg_required_else_help(true)
-        .subcommands(servers)
-        .subcommands(registry().iter().map(question).chain(others).map(|command| with_settings(command, false)))
-        .subcommand(Command::new("completions").about("Print a shell's completions").arg(shell.value_name("SHELL")))
-}
-
-fn json() -> Arg {
-    Arg::new("json").long("json").action(ArgAction::SetTrue).help("Print JSON instead of a table")
-}
-
-fn question(entry: &Entry) -> Command {
-    let exit_code = Arg::new("exit-code").long("exit-code").action(ArgAction::SetTrue).help(
-        "Exit as a node health check: 3 or 4 for an active hardware warning or critical fault, 5 for an unobserved GPU",
-    );
-    let command = Command::new(entry.short).alias(entry.tool).about(entry.title).args(arguments(entry.input_schema()));
-    command.arg(json()).args((entry.short == "diagnose").then_some(exit_code))
 }
 
 pub fn properties(schema: &Map<String, Value>) -> impl Iterator<Item = (&String, &Value)> {
@@ -125,86 +231,51 @@ fn arguments(schema: &Map<String, Value>) -> Vec<Arg> {
 }
 
 /// What was given for the arguments of `schema`.
-pub fn given(schema: &Map<String, Value>, matches: &ArgMatches) -> Arguments {
+fn given(schema: &Map<String, Value>, matches: &ArgMatches) -> Arguments {
     let value = |name: &String| Some(matches.get_many::<String>(name)?.cloned().collect::<Vec<_>>().join(","));
     properties(schema).filter_map(|(name, _)| Some((name.clone(), value(name)?.into()))).collect()
 }
 
 /// A command that does not record keeps the settings for that to its long help.
-fn with_settings(command: Command, records: bool) -> Command {
-    let is_rare = |setting: &Arg| {
-        !records && setting.get_help_heading().is_some_and(|heading| [RECORDING, FLEET].contains(&heading))
-    };
-    let settings = variables(Settings::augment_args(Command::new("settings"))).into_iter();
-    command.args(
-        settings.map(|setting| (is_rare(&setting), setting)).map(|(is_rare, setting)| setting.hide_short_help(is_rare)),
-    )
+fn with_settings(command: Command) -> Command {
+    let records = Recorder::has_subcommand(command.get_name());
+    let shared = Settings::augment_args(Command::new("settings"));
+    let settings = shared.get_arguments().map(|setting| {
+        let is_rare = setting.get_help_heading().is_some_and(|heading| [RECORDING, FLEET].contains(&heading));
+        setting.clone().hide_short_help(is_rare && !records)
+    });
+    command.args(settings).mut_args(with_variable)
 }
 
 pub fn variable_of(setting: &Arg) -> String {
     format!("GPULORE_{}", setting.get_long().unwrap_or_default().to_uppercase().replace('-', "_"))
 }
 
-fn variables(settings: Command) -> Vec<Arg> {
-    let with_variable = |setting: &Arg| {
-        // Compose and Kubernetes files leave a variable empty to mean that it is not set.
-        let name = variable_of(setting);
-        let is_set = std::env::var_os(&name).is_some_and(|value| !value.is_empty());
-        let setting = setting.clone();
-        if is_set { setting.env(name).hide_env(true) } else { setting }
-    };
-    settings.get_arguments().map(with_variable).collect()
+/// Every setting is also a variable. Settings are the arguments that stand under a heading.
+fn with_variable(argument: Arg) -> Arg {
+    let name = variable_of(&argument);
+    // Compose and Kubernetes files leave a variable empty to mean that it is not set.
+    let is_set = std::env::var_os(&name).is_some_and(|value| !value.is_empty());
+    if is_set && argument.get_help_heading().is_some() { argument.env(name).hide_env(true) } else { argument }
 }
 
 /// Exits for help, the version and wrong usage.
-pub fn parse() -> ArgMatches {
+pub fn parse() -> Invocation {
     let mut command = command();
     let words = std::env::args_os().collect();
-    match with_implied_command(words, std::io::stdin().is_terminal(), &command) {
-        Ok(words) => command.get_matches_from(words),
-        Err(why) => command.error(ErrorKind::InvalidValue, why).exit(),
-    }
+    let words = with_implied_command(words, std::io::stdin().is_terminal(), &command)
+        .unwrap_or_else(|why| command.error(ErrorKind::InvalidValue, why).exit());
+    invocation(&command.get_matches_from(words)).unwrap_or_else(|error| error.exit())
 }
 
-/// Reads gpu-mcp-server's command line, which has no command, as `mcp` or `serve`.
-fn with_implied_command(
-    mut words: Vec<OsString>,
-    is_interactive: bool,
-    command: &Command,
-) -> Result<Vec<OsString>, String> {
-    let is_ours = |word: &OsString| {
-        ["-h", "--help", "-v", "-V", "--version"].iter().any(|flag| word == flag)
-            || !word.as_encoded_bytes().starts_with(b"-")
-    };
-    let names_a_command = |pair: &[OsString]| pair[0] != "--tools" && command.find_subcommand(&pair[1]).is_some();
-    if words.is_empty() || words.get(1).is_some_and(is_ours) || words.windows(2).any(names_a_command) {
-        return Ok(words);
+fn invocation(matches: &ArgMatches) -> Result<Invocation, clap::Error> {
+    if let Some((name, own)) = matches.subcommand()
+        && Task::has_subcommand(name)
+    {
+        return Ok(Invocation::Task(Box::new(Settings::from_arg_matches(own)?), Task::from_arg_matches(matches)?));
     }
-    let (transport, port) = (take_flag(&mut words, "transport"), take_flag(&mut words, "port"));
-    let implied = match transport.as_deref() {
-        None if is_interactive => return Ok(words),
-        None | Some("stdio") => vec!["mcp".into()],
-        Some("http") => {
-            let port =
-                port.map_or(Ok(8080), |port| port.parse::<u16>()).map_err(|_| "--port takes a number up to 65535")?;
-            vec!["serve".into(), format!("--listen=127.0.0.1:{port}").into()]
-        }
-        Some(other) => return Err(format!("--transport is stdio or http, not {}", gpulore_model::text::quoted(other))),
-    };
-    words.splice(1..1, implied);
-    Ok(words)
-}
-
-/// Removes `-name value`, `--name value` or their forms with `=`, and gives the value.
-fn take_flag(words: &mut Vec<OsString>, name: &str) -> Option<String> {
-    let rest_of = |word: &OsString| {
-        let rest = word.to_str()?.strip_prefix('-')?.trim_start_matches('-').strip_prefix(name)?;
-        (rest.is_empty() || rest.starts_with('=')).then(|| rest.to_owned())
-    };
-    let (place, rest) = words.iter().enumerate().skip(1).find_map(|(place, word)| Some((place, rest_of(word)?)))?;
-    words.remove(place);
-    let next = || if place < words.len() { words.remove(place).to_string_lossy().into_owned() } else { String::new() };
-    Some(rest.strip_prefix('=').map_or_else(next, Into::into))
+    let WithoutSettings::Completions { shell } = WithoutSettings::from_arg_matches(matches)?;
+    Ok(Invocation::Completions(shell))
 }
 
 #[cfg(test)]

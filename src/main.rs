@@ -3,6 +3,8 @@
 mod audit;
 mod cli;
 mod commands;
+mod implied_command;
+mod import_report;
 mod import_stream;
 mod logging;
 mod owner;
@@ -10,7 +12,6 @@ mod place;
 mod recorder;
 #[cfg(test)]
 mod reference;
-mod render;
 mod settings;
 
 use std::io::Write;
@@ -21,13 +22,13 @@ const FAILED: i32 = 1;
 const WRONG_USAGE: i32 = 2;
 
 fn main() {
-    let matches = cli::parse();
+    let invocation = cli::parse();
     #[expect(
         deprecated,
         reason = "ring lacks post-quantum key exchange, but builds for both targets with a C compiler alone"
     )]
     let _ = rustls::crypto::ring::default_provider().install_default();
-    let status = commands::run(&matches).unwrap_or_else(|error| {
+    let status = commands::run(invocation).unwrap_or_else(|error| {
         let is_usage =
             error.downcast_ref::<gpulore_query::Error>().is_some_and(|error| error.kind == ErrorKind::BadArgument)
                 || matches!(error.downcast_ref(), Some(gpulore_collector::LogError::Usage(_)));

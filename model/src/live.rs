@@ -120,7 +120,7 @@ pub trait Live: Send + Sync {
 }
 
 /// How one part of the recorder is doing.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct SourceHealth {
     pub name: String,
     pub ok: bool,

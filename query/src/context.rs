@@ -5,9 +5,8 @@ use std::cell::{Cell, OnceCell, RefCell};
 use gpulore_model::text::{bounded, inert};
 use gpulore_model::time::{local_zone_name, parse_time};
 use gpulore_model::{Focus, History, Live, ReadError, Reader, Snapshot, Timestamp};
-use schemars::JsonSchema;
-use serde::Serialize;
 
+use crate::envelope::Envelope;
 use crate::error::in_argument;
 use crate::{Call, Engine, Error, Recording};
 
@@ -25,21 +24,6 @@ pub(crate) struct Context<'a> {
     complete: Cell<bool>,
     /// What was cut, by the name of its field. A later cut of one field replaces the note on the earlier.
     cuts: RefCell<Vec<(&'static str, String)>>,
-}
-
-#[derive(Serialize, JsonSchema)]
-pub(crate) struct Envelope<T> {
-    /// False when a GPU was not observed or a list could not be read; a note says why.
-    complete: bool,
-    notes: Vec<String>,
-    /// A list was cut, or a series made coarser than asked.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    truncated: bool,
-    /// The figures are the demo's.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    simulated: bool,
-    #[serde(flatten)]
-    answer: T,
 }
 
 impl<'a> Context<'a> {

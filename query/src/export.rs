@@ -1,6 +1,5 @@
 //! Raw samples as CSV, in the form that the importer reads back.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::io::Write;
 
@@ -13,6 +12,7 @@ use serde_json::{Map, Value};
 use crate::context::Context;
 use crate::number::Number;
 use crate::period::{Period, Scope, series_of};
+use crate::render::spreadsheet_text;
 use crate::select::row_order;
 use crate::{Arguments, Error, arguments, schema};
 
@@ -102,21 +102,18 @@ fn write_rows(
     }
     for ((at, place), values) in rows {
         let Gpu { host, info, .. } = &gpus[place];
-        let (uuid, name) = (info.uuid.as_deref().map(as_text), info.name.as_deref().map(as_text));
-        for cell in
-            [at.to_string().into(), as_text(host), info.index.map(|index| index.to_string()).unwrap_or_default().into()]
-                .into_iter()
-                .chain([uuid, name].map(Option::unwrap_or_default))
+        let (uuid, name) = (info.uuid.as_deref().map(spreadsheet_text), info.name.as_deref().map(spreadsheet_text));
+        for cell in [
+            at.to_string().into(),
+            spreadsheet_text(host),
+            info.index.map(|index| index.to_string()).unwrap_or_default().into(),
+        ]
+        .into_iter()
+        .chain([uuid, name].map(Option::unwrap_or_default))
         {
             csv.write_field(cell.as_bytes())?;
         }
         csv.write_record(values.into_iter().map(|value| value.map(|value| value.0.to_string()).unwrap_or_default()))?;
     }
     Ok(())
-}
-
-/// A cell that a spreadsheet will not run as a formula, and a terminal will not obey.
-fn as_text(cell: &str) -> Cow<'_, str> {
-    let cell = if cell.contains(char::is_control) { gpulore_model::text::inert(cell).into() } else { Cow::from(cell) };
-    if cell.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{cell}").into() } else { cell }
 }

@@ -2,39 +2,59 @@
 
 use gpulore_model::{Aggregate, Detail, Metric};
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::context::Context;
+use crate::energy;
 use crate::number::Number;
-use crate::period::{Period, series_of};
+use crate::period::Period;
+use crate::render::Table;
 
 /// Each row costs the backend queries of its own, and nobody reads a thousand.
 const MOST_GPUS: usize = 64;
 /// The rows that GPUs without a sample may take. The note on coverage counts the others.
 const MOST_UNOBSERVED: usize = 16;
 
-#[derive(Serialize, JsonSchema)]
-pub(crate) struct Totals {
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Totals {
     /// The GPUs that were selected, listed or not.
     pub count: usize,
     /// Over all of them. Only for a fleet.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    overall: Vec<Overall>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub overall: Vec<Overall>,
 }
 
-#[derive(Serialize, JsonSchema)]
-struct Overall {
-    metric: &'static str,
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Overall {
+    pub metric: String,
     /// How many GPUs have samples of it.
-    gpus: usize,
+    pub gpus: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
-    mean: Option<Number>,
+    pub mean: Option<Number>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    max: Option<Number>,
+    pub max: Option<Number>,
     /// A counter's, summed.
     #[serde(skip_serializing_if = "Option::is_none")]
-    increase: Option<Number>,
+    pub increase: Option<Number>,
+}
+
+impl Totals {
+    /// Empty unless there are totals, which cover the GPUs that are not listed too.
+    pub(crate) fn table(&self) -> String {
+        Table::of(&self.overall)
+            .left("OVERALL", |row| &row.metric)
+            .right("GPUS", |row| row.gpus)
+            .right("MEAN", |row| row.mean)
+            .if_known()
+            .right("MAX", |row| row.max)
+            .if_known()
+            .right("INCREASE", |row| row.increase)
+            .if_known()
+            .or("")
+    }
 }
 
 impl Overall {
@@ -44,7 +64,7 @@ impl Overall {
         let sums = weights.map(|(mean, ms)| (mean * ms, ms)).reduce(|a, b| (a.0 + b.0, a.1 + b.1));
         let of_a_gauge = |value: Option<f64>| value.filter(|_| !metric.is_counter());
         Self {
-            metric: metric.name(),
+            metric: metric.name().into(),
             gpus: sampled.clone().count(),
             mean: of_a_gauge(sums.map(|(sum, ms)| sum / ms)).map(Number::derived),
             max: of_a_gauge(sampled.clone().filter_map(|found| found.max).reduce(f64::max)).map(Number::sampled),
@@ -59,7 +79,7 @@ pub(crate) fn keep_foremost(context: &Context, period: &mut Period, metrics: &[M
     if !context.is_a_fleet() || metrics.is_empty() {
         return Ok(Totals { count, overall: Vec::new() });
     }
-    let found = context.reader()?.aggregates(&series_of(&period.gpus, metrics), period.window, Detail::Max)?;
+    let found = energy::aggregates(context, period, metrics, Detail::Max)?;
     let column = |(place, &metric)| Overall::of(metric, found.iter().skip(place).step_by(metrics.len()));
     let overall = metrics.iter().enumerate().map(column).collect();
 

@@ -11,6 +11,7 @@ use crate::Error;
 use crate::context::Context;
 use crate::number::{Number, whole};
 use crate::period::note_nothing_observed;
+use crate::render::Text;
 use crate::select::{Which, named, physical};
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]
@@ -22,11 +23,19 @@ pub(crate) struct Instant {
     at: Option<String>,
 }
 
-#[derive(Serialize, JsonSchema)]
-pub(crate) struct Sampled {
-    sampled_at: Option<Timestamp>,
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Sampled {
+    pub sampled_at: Option<Timestamp>,
     /// How long before the moment asked for the newest sample was taken.
-    age_seconds: Option<Number>,
+    pub age_seconds: Option<Number>,
+}
+
+impl Sampled {
+    /// The beginning of an answer for people.
+    pub(crate) fn text(&self) -> Text {
+        Text::about(self.sampled_at.map(Timestamp::to_local))
+    }
 }
 
 pub(crate) struct Moment {

@@ -2,32 +2,33 @@
 
 use std::borrow::Cow;
 
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+/// A figure in an answer. NaN is written as null, and null is read back as NaN.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-pub(crate) struct Number(pub f64);
+pub struct Number(pub f64);
 
 impl Number {
     /// A value as it was sampled. No metric is finer than a thousandth.
-    pub fn sampled(value: f64) -> Self {
+    pub(crate) fn sampled(value: f64) -> Self {
         Self::to_decimals(value, 3)
     }
 
     /// A mean or the like.
-    pub fn derived(value: f64) -> Self {
+    pub(crate) fn derived(value: f64) -> Self {
         Self::to_decimals(value, 2)
     }
 
     /// For quantities that may be tiny, and must not round to a false 0.
-    pub fn significant(value: f64, digits: i32) -> Self {
+    pub(crate) fn significant(value: f64, digits: i32) -> Self {
         Self::to_decimals(value, (digits - 1 - value.abs().log10().floor().clamp(-12.0, 12.0) as i32).max(0))
     }
 
-    pub fn seconds(ms: i64) -> Self {
+    pub(crate) fn seconds(ms: i64) -> Self {
         Self(ms as f64 / 1000.0)
     }
 
-    pub fn share(share: f64) -> Self {
+    pub(crate) fn share(share: f64) -> Self {
         Self::significant(share, 4)
     }
 
@@ -46,6 +47,12 @@ impl Serialize for Number {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let is_whole = self.0.fract() == 0.0 && self.0.abs() < 1e15;
         if is_whole { serializer.serialize_i64(self.0 as i64) } else { serializer.serialize_f64(self.0) }
+    }
+}
+
+impl<'de> Deserialize<'de> for Number {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Ok(Self(Option::deserialize(deserializer)?.unwrap_or(f64::NAN)))
     }
 }
 

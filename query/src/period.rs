@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::context::Context;
 use crate::error::in_argument;
 use crate::number::Number;
+use crate::render::Text;
 use crate::select::{Which, named, physical};
 use crate::{Error, Recording};
 
@@ -71,12 +72,20 @@ pub(crate) fn reaches(window: Window, now: Timestamp, slack_ms: i64) -> bool {
     window.start <= now && now - window.end <= slack_ms
 }
 
-#[derive(Serialize, JsonSchema)]
-pub(crate) struct Span {
-    start: Timestamp,
-    end: Timestamp,
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Span {
+    pub start: Timestamp,
+    pub end: Timestamp,
     /// The time between the samples that the answer rests on.
-    resolution_seconds: Option<Number>,
+    pub resolution_seconds: Option<Number>,
+}
+
+impl Span {
+    /// The beginning of an answer for people.
+    pub(crate) fn text(&self) -> Text {
+        Text::about(Some(format!("{} to {}", self.start.to_local(), self.end.to_local())))
+    }
 }
 
 pub(crate) struct Period {

@@ -2,38 +2,57 @@
 
 use gpulore_model::{Gpu, Process, ProcessKind};
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::context::Context;
+use crate::render::{Table, joined};
 
 /// The most rows in a list, whatever `limit` says.
 const MAX_ROWS: usize = 10_000;
 
-#[derive(Clone, Debug, Default, Serialize, JsonSchema)]
-pub(crate) struct GpuName {
-    host: Option<String>,
-    index: Option<u32>,
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct GpuName {
+    // Required when read back, which tells a row without a GPU from one whose host is not known.
+    #[serde(deserialize_with = "Option::deserialize")]
+    pub host: Option<String>,
+    pub index: Option<u32>,
     /// The index that a GPU had before it went missing.
     #[serde(skip_serializing_if = "Option::is_none")]
-    last_index: Option<u32>,
-    uuid: Option<String>,
-    name: Option<String>,
+    pub last_index: Option<u32>,
+    pub uuid: Option<String>,
+    pub name: Option<String>,
     #[serde(flatten)]
-    mig: Option<MigName>,
+    pub mig: Option<MigName>,
 }
 
-#[derive(Clone, Debug, Serialize, JsonSchema)]
-struct MigName {
-    is_mig: bool,
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct MigName {
+    pub is_mig: bool,
     /// The UUID of the physical GPU.
-    parent_gpu: String,
-    mig_profile: Option<String>,
+    pub parent_gpu: String,
+    pub mig_profile: Option<String>,
 }
 
 impl GpuName {
     /// For what concerns a whole machine.
-    pub fn of_host(host: Option<String>) -> Self {
+    pub(crate) fn of_host(host: Option<String>) -> Self {
         Self { host, ..Self::default() }
+    }
+
+    /// Its index, with a MIG instance's profile, or a missing GPU's last index.
+    pub(crate) fn short(&self) -> Option<String> {
+        match (self.index, self.mig.as_ref().and_then(|mig| mig.mig_profile.as_ref())) {
+            (Some(index), Some(profile)) => Some(format!("{index} {profile}")),
+            (Some(index), None) => Some(index.to_string()),
+            (None, _) => self.last_index.map(|last| format!("(was {last})")),
+        }
+    }
+
+    /// A table that begins with each row's GPU.
+    pub(crate) fn table<'a, R>(rows: &'a [R], gpu: impl Fn(&'a R) -> &'a Self) -> Table<'a, R> {
+        Table::of(rows).hosts(|row| gpu(row).host.as_deref()).left("GPU", |row| gpu(row).short())
     }
 }
 
@@ -51,32 +70,33 @@ impl From<&Gpu> for GpuName {
     }
 }
 
-#[derive(Serialize, JsonSchema)]
-pub(crate) struct ProcessName {
-    host: String,
-    pid: u32,
-    name: Option<String>,
-    gpu_index: Option<u32>,
-    gpu_uuid: Option<String>,
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct ProcessName {
+    pub host: String,
+    pub pid: u32,
+    pub name: Option<String>,
+    pub gpu_index: Option<u32>,
+    pub gpu_uuid: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    mig_uuid: Option<String>,
+    pub mig_uuid: Option<String>,
     /// `compute` or `graphics`.
-    r#type: &'static str,
-    user: Option<String>,
-    script: Option<String>,
-    container_id: Option<String>,
-    pod_uid: Option<String>,
-    pod: Option<String>,
-    namespace: Option<String>,
-    slurm_job: Option<String>,
+    pub r#type: String,
+    pub user: Option<String>,
+    pub script: Option<String>,
+    pub container_id: Option<String>,
+    pub pod_uid: Option<String>,
+    pub pod: Option<String>,
+    pub namespace: Option<String>,
+    pub slurm_job: Option<String>,
 }
 
 impl ProcessName {
-    pub fn new(gpu: &Gpu, process: &Process) -> Self {
+    pub(crate) fn new(gpu: &Gpu, process: &Process) -> Self {
         let Process {
             pid, kind, name, user, script, container_id, pod_uid, pod, namespace, slurm_job, mig_uuid, ..
         } = process.clone();
-        let r#type = if kind == ProcessKind::Graphics { "graphics" } else { "compute" };
+        let r#type = if kind == ProcessKind::Graphics { "graphics" } else { "compute" }.into();
         let (host, gpu_index, gpu_uuid) = (gpu.host.clone(), gpu.index(), gpu.info.uuid.clone());
         Self {
             host,
@@ -95,6 +115,43 @@ impl ProcessName {
             slurm_job,
         }
     }
+
+    /// A table that begins with each row's GPU, PID, user and program.
+    pub(crate) fn table<'a, R>(rows: &'a [R], process: impl Fn(&'a R) -> &'a Self) -> Table<'a, R> {
+        Table::of(rows)
+            .hosts(|row| Some(&process(row).host))
+            .left("GPU", |row| process(row).gpu_index)
+            .right("PID", |row| process(row).pid)
+            .left("USER", |row| &process(row).user)
+            .left("PROGRAM", |row| joined([process(row).name.as_deref(), process(row).script.as_deref()], " "))
+    }
+
+    /// Its pod, Slurm job or container.
+    pub(crate) fn workload(&self) -> Option<String> {
+        let pod = self.pod.as_deref().and_then(|pod| joined([self.namespace.as_deref(), Some(pod)], "/"));
+        (pod.map(|pod| format!("pod {pod}")))
+            .or_else(|| self.slurm_job.as_ref().map(|job| format!("job {job}")))
+            .or_else(|| self.container_id.as_ref().map(|container| format!("container {container:.12}")))
+    }
+}
+
+// Whose process an event or a finding concerns.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Owner {
+    pub user: Option<String>,
+    pub script: Option<String>,
+    pub slurm_job: Option<String>,
+    pub pod: Option<String>,
+    pub namespace: Option<String>,
+    pub job_id: String,
+}
+
+impl From<&Process> for Owner {
+    fn from(process: &Process) -> Self {
+        let Process { user, script, slurm_job, pod, namespace, .. } = process.clone();
+        Self { user, script, slurm_job, pod, namespace, job_id: process.job_id() }
+    }
 }
 
 pub(crate) fn row_limit(limit: Option<u32>, default: usize) -> usize {
@@ -102,9 +159,10 @@ pub(crate) fn row_limit(limit: Option<u32>, default: usize) -> usize {
 }
 
 /// A list that knows how long it would be, and says so when it is shorter.
-#[derive(Serialize, JsonSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(transparent)]
-pub(crate) struct Rows<T> {
+#[non_exhaustive]
+pub struct Rows<T> {
     pub items: Vec<T>,
     #[serde(skip)]
     total: usize,
@@ -113,7 +171,7 @@ pub(crate) struct Rows<T> {
 }
 
 /// For the note "Only the `kept` 10 of 80 `field` are listed; `remedy`."
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Wording {
     pub field: &'static str,
     pub kept: &'static str,
@@ -127,18 +185,18 @@ impl Wording {
 }
 
 impl<T> Rows<T> {
-    pub fn all(items: Vec<T>, wording: Wording) -> Self {
+    pub(crate) fn all(items: Vec<T>, wording: Wording) -> Self {
         Self { total: items.len(), items, wording }
     }
 
-    pub fn first_of(context: &Context, total: usize, items: Vec<T>, wording: Wording) -> Self {
+    pub(crate) fn first_of(context: &Context, total: usize, items: Vec<T>, wording: Wording) -> Self {
         let rows = Self { items, total, wording };
         rows.note_cut(context);
         rows
     }
 
     /// Keeps about `share` of the rows, in their order: those that weigh most, and the first among equals.
-    pub fn shrink(&mut self, context: &Context, share: f64, weight: impl Fn(&T) -> f64) -> bool {
+    pub(crate) fn shrink(&mut self, context: &Context, share: f64, weight: impl Fn(&T) -> f64) -> bool {
         let length = self.items.len();
         if length <= 1 {
             return false;

@@ -1,9 +1,9 @@
 //! Stepped series in answers: their size, making them coarser, and the points that a trend is fitted to.
 
 use gpulore_model::time::format_duration_ms;
-use gpulore_model::{Step, Steps, Timestamp};
+use gpulore_model::{Step, Steps, Timestamp, Window};
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::context::Context;
 use crate::number::Number;
@@ -17,17 +17,40 @@ const FEWEST_POINTS: usize = 8;
 pub(crate) type Series = Vec<Option<Step>>;
 
 /// The steps that an answer's series share.
-#[derive(Serialize, JsonSchema)]
-pub(crate) struct Grid {
-    first_step_at: Timestamp,
-    step_seconds: Number,
-    #[serde(skip)]
-    pub steps: Steps,
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Grid {
+    pub first_step_at: Timestamp,
+    pub step_seconds: Number,
+    #[serde(skip, default = "no_steps")]
+    pub(crate) steps: Steps,
+}
+
+/// Steps are needed only while an answer is made, not when it is read back.
+fn no_steps() -> Steps {
+    Steps { window: Window::new(Timestamp::EPOCH, Timestamp::EPOCH), step_ms: 1 }
 }
 
 impl Grid {
+    /// The start of the step at `index`.
+    pub fn step_at(&self, index: usize) -> Timestamp {
+        self.first_step_at + self.step_ms().saturating_mul(index as i64)
+    }
+
+    fn step_ms(&self) -> i64 {
+        (self.step_seconds.0 * 1000.0).round() as i64
+    }
+
+    /// How to read the sparklines of `rows`.
+    pub(crate) fn legend<R>(&self, rows: &[R]) -> String {
+        if rows.is_empty() {
+            return String::new();
+        }
+        format!("Bars rise from 0 and show maxima, in steps of {}; a dot is a gap.", format_duration_ms(self.step_ms()))
+    }
+
     /// `steps`, or longer ones if `series` series of them would be too much for one answer.
-    pub fn bounded(context: &Context, steps: Steps, series: usize) -> Self {
+    pub(crate) fn bounded(context: &Context, steps: Steps, series: usize) -> Self {
         let most_points = (MAX_STEPS_IN_ALL / series.max(1)).max(2);
         if steps.count() <= most_points {
             return Self::new(steps);
@@ -49,30 +72,40 @@ impl Grid {
         Self::new(steps)
     }
 
-    /// Merges whole steps, to leave about `share` of them. False if they are already few.
-    pub fn coarsen<'a>(&mut self, context: &Context, share: f64, all: impl Iterator<Item = &'a mut Series>) -> bool {
+    /// Lengthens the steps by a whole factor, to leave about `share` of them. `None` if they are already few.
+    pub(crate) fn coarsen(&mut self, context: &Context, share: f64) -> Option<Merger> {
         let fine = self.steps;
         if fine.count() < 2 * FEWEST_POINTS {
-            return false;
+            return None;
         }
         let points = ((fine.count() as f64 * share) as usize).max(FEWEST_POINTS);
         let round_ms = Steps::round(fine.window, points, 2 * fine.step_ms).step_ms;
         let coarse = Steps { window: fine.window, step_ms: Timestamp(round_ms).ceil(fine.step_ms).0 };
-        for series in all {
-            let mut merged = vec![None; coarse.count()];
-            for (index, step) in series.iter().enumerate() {
-                if let Some((into, step)) = merged.get_mut(coarse.index_of(fine.span(index).start)).zip(*step) {
-                    *into = Some(into.map_or(step, |earlier| merge(earlier, step)));
-                }
-            }
-            *series = merged;
-        }
         *self = Self::coarser_than_asked(context, coarse);
-        true
+        Some(Merger { fine, coarse })
     }
 }
 
-fn merge(earlier: Step, later: Step) -> Step {
+/// Moves series from a grid's former steps to its longer ones.
+pub(crate) struct Merger {
+    fine: Steps,
+    coarse: Steps,
+}
+
+impl Merger {
+    pub fn merge<T: Copy>(&self, series: &mut Vec<Option<T>>, combine: impl Fn(T, T) -> T) {
+        let mut merged = vec![None; self.coarse.count()];
+        for (index, step) in series.iter().enumerate() {
+            let into = merged.get_mut(self.coarse.index_of(self.fine.span(index).start));
+            if let Some((into, step)) = into.zip(*step) {
+                *into = Some(into.map_or(step, |earlier| combine(earlier, step)));
+            }
+        }
+        *series = merged;
+    }
+}
+
+pub(crate) fn merge_steps(earlier: Step, later: Step) -> Step {
     let covered_ms = earlier.covered_ms + later.covered_ms;
     let later_share = later.covered_ms as f64 / covered_ms.max(1) as f64;
     Step {

@@ -6,7 +6,7 @@
 use gpulore_model::Timestamp;
 use gpulore_model::time::HOUR_MS;
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use statrs::distribution::{ContinuousCDF, StudentsT};
 
 const FEWEST_POINTS_FOR_A_RATE: usize = 3;
@@ -20,8 +20,9 @@ const FEWEST_INDEPENDENT_POINTS: f64 = 10.0;
 /// A change below this share of the level is rounding in the means.
 const ROUNDING: f64 = 1e-9;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Direction {
     Rising,
     Falling,
@@ -29,7 +30,7 @@ pub enum Direction {
     Unknown,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Trend {
     pub direction: Direction,
     pub per_hour: Option<f64>,

@@ -1,18 +1,20 @@
 //! `gpulore <question>`.
 
-use clap::ArgMatches;
-use gpulore_query::{Call, Entry, Error, ErrorKind, Transport};
-use serde_json::Value;
+use gpulore_model::text::inert;
+use gpulore_query::answer::Envelope;
+use gpulore_query::{Call, Error, ErrorKind, Transport};
 
 use crate::audit::{Audit, as_inert_json};
+use crate::cli::{Asked, Format};
+use crate::logging;
 use crate::owner::Connection;
 use crate::recorder::Role;
 use crate::settings::Settings;
-use crate::{cli, render};
 
 /// Gives the exit status.
-pub fn run(settings: &Settings, question: &'static Entry, matches: &ArgMatches) -> anyhow::Result<i32> {
-    let call = Call::new(cli::given(question.input_schema(), matches), Transport::Cli);
+pub fn run(settings: &Settings, asked: Asked) -> anyhow::Result<i32> {
+    let Asked { question, arguments, format, exit_code } = asked;
+    let call = Call::new(arguments, Transport::Cli);
     let ask = || -> anyhow::Result<Result<String, Error>> {
         Ok(match super::connect(settings)? {
             Connection::Remote(remote) => Audit::new(settings, Role::OneCommand)?
@@ -25,15 +27,15 @@ pub fn run(settings: &Settings, question: &'static Entry, matches: &ArgMatches) 
         Err(error) if error.kind == ErrorKind::Unreachable && settings.source.url.is_none() => ask()??,
         answer => answer?,
     };
-    let answer: Value = serde_json::from_str(&json)?;
-    let text =
-        if matches.get_flag("json") { as_inert_json(&json) + "\n" } else { render::answer(question.short, &answer) };
-    super::print(&text)?;
-    let is_health_check = matches.try_get_one::<bool>("exit-code").is_ok_and(|given| given == Some(&true));
-    Ok(match answer["node_health"].as_str().filter(|_| is_health_check) {
-        None | Some("OK") => 0,
-        Some("WARNING") => 3,
-        Some("CRITICAL") => 4,
-        Some(_) => 5,
-    })
+    match format {
+        Format::Text => super::print(&question.text(&json)?)?,
+        Format::Json => super::print(&(as_inert_json(&json) + "\n"))?,
+        Format::Csv => {
+            super::print(&question.csv(&json)?)?;
+            for note in serde_json::from_str::<Envelope<()>>(&json)?.notes {
+                logging::write_line(&format!("note: {}", inert(&note)));
+            }
+        }
+    }
+    Ok(if exit_code { question.exit_status(&json)? } else { 0 })
 }

@@ -12,8 +12,8 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::audit::as_inert_json;
 use crate::cli::ImportArguments;
+use crate::import_report;
 use crate::import_stream::Sender;
-use crate::render;
 use crate::settings::Settings;
 
 pub fn run(settings: &Settings, arguments: ImportArguments, as_json: bool) -> anyhow::Result<()> {
@@ -24,11 +24,11 @@ pub fn run(settings: &Settings, arguments: ImportArguments, as_json: bool) -> an
         log.read(&path.to_string_lossy(), progress(bytes, "reading")?.wrap_read(input))?;
     }
     let (report, samples) = store(settings, log)?;
-    let mut report = serde_json::to_value(report)?;
-    if let Some(fields) = report.as_object_mut() {
-        fields.shift_insert(2, "samples".into(), samples.into());
-    }
-    super::print(&if as_json { as_inert_json(&report.to_string()) + "\n" } else { render::import(&report) })
+    super::print(&if as_json {
+        as_inert_json(&import_report::json(&report, samples)?) + "\n"
+    } else {
+        import_report::text(&report, samples)
+    })
 }
 
 /// A file, and its length if it has one.

@@ -1,19 +1,17 @@
 //! `export`, `backup`, `check`, `pause`, `resume` and `forget`.
 
 use std::io::{self, BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, ensure};
 use bytesize::ByteSize;
-use clap::ArgMatches;
 use gpulore_api::Operation;
 use gpulore_model::text::inert;
 use gpulore_model::time::format_duration_ms;
-use gpulore_query::{Arguments, Call, Transport, export_schema};
+use gpulore_query::{Arguments, Call, Transport};
 use serde_json::Value;
 
 use super::{connect, print};
-use crate::cli;
 use crate::owner::{PATIENCE, Remote};
 use crate::place::Place;
 use crate::settings::Settings;
@@ -62,18 +60,16 @@ impl Write for Stdout {
     }
 }
 
-pub fn export(settings: &Settings, matches: &ArgMatches) -> anyhow::Result<()> {
+pub fn export(settings: &Settings, arguments: Arguments) -> anyhow::Result<()> {
     let mut stdout = Stdout { output: BufWriter::with_capacity(64 << 10, io::stdout()), is_closed: false, lines: 0 };
-    let done = perform(settings, Operation::Export, cli::given(&export_schema(), matches), &mut stdout)
-        .and_then(|()| Ok(stdout.flush()?));
+    let done = perform(settings, Operation::Export, arguments, &mut stdout).and_then(|()| Ok(stdout.flush()?));
     if done.is_ok() && stdout.lines <= 1 {
         crate::logging::write_line("gpulore: this window has no raw samples; try --window all, within --retention");
     }
     if stdout.is_closed { Ok(()) } else { done }
 }
 
-pub fn backup(settings: &Settings, matches: &ArgMatches) -> anyhow::Result<()> {
-    let path = matches.get_one::<PathBuf>("file").context("no file")?;
+pub fn backup(settings: &Settings, path: &Path) -> anyhow::Result<()> {
     if path == Path::new("-") {
         perform(settings, Operation::Backup, Arguments::new(), &mut io::stdout())?;
         return Ok(io::stdout().flush()?);
@@ -97,13 +93,13 @@ pub fn backup(settings: &Settings, matches: &ArgMatches) -> anyhow::Result<()> {
     ))
 }
 
-pub fn check(settings: &Settings, matches: &ArgMatches) -> anyhow::Result<()> {
+pub fn check(settings: &Settings, as_json: bool) -> anyhow::Result<()> {
     let mut json = Vec::new();
     perform(settings, Operation::Check, Arguments::new(), &mut json)?;
     let report: Value = serde_json::from_slice(&json)?;
     let damaged: Vec<_> =
         report["damaged"].as_array().into_iter().flatten().filter_map(Value::as_str).map(inert).collect();
-    if matches.get_flag("json") {
+    if as_json {
         print(&format!("{report}\n"))?;
     } else if damaged.is_empty() {
         print(&format!("The store is sound: {} chunks were checked.\n", report["chunks"]))?;
@@ -118,8 +114,7 @@ pub fn check(settings: &Settings, matches: &ArgMatches) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub fn pause(settings: &Settings, matches: &ArgMatches) -> anyhow::Result<()> {
-    let for_ms = *matches.get_one::<i64>("for").context("no duration")?;
+pub fn pause(settings: &Settings, for_ms: i64) -> anyhow::Result<()> {
     perform(settings, Operation::Pause, argument("for_ms", for_ms), &mut io::sink())?;
     print(&format!("The driver is released for {}, or until `gpulore resume`.\n", format_duration_ms(for_ms)))
 }
@@ -129,8 +124,7 @@ pub fn resume(settings: &Settings) -> anyhow::Result<()> {
     print("Recording goes on.\n")
 }
 
-pub fn forget(settings: &Settings, matches: &ArgMatches) -> anyhow::Result<()> {
-    let uuid = matches.get_one::<String>("uuid").context("no UUID")?;
+pub fn forget(settings: &Settings, uuid: &str) -> anyhow::Result<()> {
     perform(settings, Operation::Forget, argument("uuid", uuid), &mut io::sink())?;
     print(&format!("{} is no longer reported missing. Its history stays.\n", inert(uuid)))
 }

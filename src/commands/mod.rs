@@ -9,47 +9,48 @@ mod serve;
 use std::io::{self, Write};
 
 use anyhow::Context;
-use clap::{ArgMatches, FromArgMatches};
-use gpulore_query::{Entry, Error};
+use gpulore_query::Error;
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
 
-use crate::cli::{self, ImportArguments};
+use crate::cli::{self, Invocation, Recorder, Task};
 use crate::logging;
 use crate::owner::Connection;
-use crate::settings::{NetworkSettings, Settings};
+use crate::settings::Settings;
 
 /// Gives the exit status.
-pub fn run(matches: &ArgMatches) -> anyhow::Result<i32> {
-    let (name, matches) = matches.subcommand().context("no command")?;
-    if name == "completions" {
-        let (shell, mut script) = (matches.get_one::<clap_complete::Shell>("shell").context("no shell")?, Vec::new());
-        clap_complete::generate(*shell, &mut cli::command(), "gpulore", &mut script);
-        return print(&String::from_utf8_lossy(&script)).map(|()| 0);
+pub fn run(invocation: Invocation) -> anyhow::Result<i32> {
+    match invocation {
+        Invocation::Task(settings, task) => run_task(*settings, task),
+        Invocation::Completions(shell) => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut cli::command(), "gpulore", &mut script);
+            print(&String::from_utf8_lossy(&script)).map(|()| 0)
+        }
     }
-    let settings = Settings::from_arg_matches(matches)?;
-    let _logging = logging::start(if matches!(name, "serve" | "mcp") { Level::INFO } else { Level::ERROR })?;
-    if let Some(question) = Entry::find(name) {
-        return ask::run(&settings, question, matches);
+}
+
+fn run_task(settings: Settings, task: Task) -> anyhow::Result<i32> {
+    let _logging = logging::start(if matches!(task, Task::Record(_)) { Level::INFO } else { Level::ERROR })?;
+    let takes_a_url = matches!(task, Task::Ask(_) | Task::Record(Recorder::Mcp));
+    if settings.source.url.is_some() && !takes_a_url {
+        let why = "this command works only on the GPUs' own machine, so it takes no --url";
+        return Err(Error::bad_argument(why).into());
     }
-    if settings.source.url.is_some() && name != "mcp" {
-        return Err(
-            Error::bad_argument(format!("{name} works only on the GPUs' own machine, so it takes no --url")).into()
-        );
+    match task {
+        Task::Ask(asked) => return ask::run(&settings, asked),
+        Task::Record(Recorder::Serve(network)) => serve::run(&settings, network)?,
+        Task::Record(Recorder::Mcp) => mcp::run(settings)?,
+        Task::Import { log, json } => import::run(&settings, log, json)?,
+        Task::Export(arguments) => maintain::export(&settings, arguments.0)?,
+        Task::Backup { file } => maintain::backup(&settings, &file)?,
+        Task::Check { json } => maintain::check(&settings, json)?,
+        Task::Pause { for_ms } => maintain::pause(&settings, for_ms)?,
+        Task::Resume => maintain::resume(&settings)?,
+        Task::Forget { uuid } => maintain::forget(&settings, &uuid)?,
     }
-    match name {
-        "serve" => serve::run(&settings, NetworkSettings::from_arg_matches(matches)?),
-        "mcp" => mcp::run(settings),
-        "import" => import::run(&settings, ImportArguments::from_arg_matches(matches)?, matches.get_flag("json")),
-        "export" => maintain::export(&settings, matches),
-        "backup" => maintain::backup(&settings, matches),
-        "check" => maintain::check(&settings, matches),
-        "pause" => maintain::pause(&settings, matches),
-        "resume" => maintain::resume(&settings),
-        _ => maintain::forget(&settings, matches),
-    }
-    .map(|()| 0)
+    Ok(0)
 }
 
 fn connect(settings: &Settings) -> anyhow::Result<Connection> {

@@ -1,16 +1,21 @@
+//! `diagnose`: the findings of a window, and the verdict that follows from them and from what was not observed.
+
 use std::collections::BTreeMap;
 
+use gpulore_model::exported::word;
 use gpulore_model::time::{DAY_MS, SECOND_MS};
 use gpulore_model::{Finding, FindingKind, Gpu, GpuId, GpuStatus, LiveGpu, Metric, Severity, Snapshot, Timestamp};
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::context::Context;
 use crate::diagnosis::{self, Report, Subject};
+use crate::envelope::Envelope;
 use crate::number::Number;
 use crate::period::{Period, Scope, Span, reaches};
-use crate::registry::Question;
+use crate::question::{ExitCode, Question};
+use crate::render::{Cell, Csv, Text};
 use crate::rows::{GpuName, Rows, Wording};
 use crate::select::named;
 
@@ -19,9 +24,10 @@ const ENOUGH_COVERAGE: f64 = 0.95;
 
 pub(crate) struct Diagnose;
 
-#[derive(Clone, Copy, Serialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "UPPERCASE")]
-enum Verdict {
+#[non_exhaustive]
+pub enum Verdict {
     Ok,
     Incomplete,
     Warning,
@@ -39,41 +45,44 @@ impl Verdict {
     }
 }
 
-#[derive(Serialize, JsonSchema)]
-pub(crate) struct Answer {
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Answer {
     #[serde(flatten)]
-    span: Span,
+    pub span: Span,
     /// Never `OK` for what was not observed.
-    verdict: Verdict,
+    pub verdict: Verdict,
     /// Whether the machine is fit for work now: only active hardware findings and GPUs unobserved now count.
-    node_health: Verdict,
-    count: usize,
+    pub node_health: Verdict,
+    pub count: usize,
     /// Worst first.
-    findings: Rows<Row>,
-    skipped: Rows<Skipped>,
+    pub findings: Rows<Row>,
+    pub skipped: Rows<Skipped>,
 }
 
-#[derive(Serialize, JsonSchema)]
-struct Row {
-    kind: FindingKind,
-    severity: Severity,
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Row {
+    pub kind: FindingKind,
+    pub severity: Severity,
     #[serde(flatten)]
-    gpu: GpuName,
-    pid: Option<u32>,
-    since: Timestamp,
+    pub gpu: GpuName,
+    pub pid: Option<u32>,
+    pub since: Timestamp,
     /// False once its cause has ended, or a reset or reboot has cured it.
-    active: bool,
+    pub active: bool,
     /// Whether the machine is at fault, rather than a job.
-    hardware: bool,
-    summary: String,
-    evidence: BTreeMap<String, Number>,
-    advice: String,
+    pub hardware: bool,
+    pub summary: String,
+    pub evidence: BTreeMap<String, Number>,
+    pub advice: String,
 }
 
-#[derive(Serialize, JsonSchema)]
-struct Skipped {
-    check: FindingKind,
-    reason: String,
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Skipped {
+    pub check: FindingKind,
+    pub reason: String,
 }
 
 impl Question for Diagnose {
@@ -83,6 +92,17 @@ impl Question for Diagnose {
     const DESCRIPTION: &str = "Checks for lost GPUs, XID and ECC errors, throttling, degraded links, memory leaks, \
         idle holders, hangs and stragglers, and gives a verdict, with evidence and advice for each finding. Pick this \
         first when a job is slow or has crashed. The default window is the last 24 hours, or all since recording began.";
+    const CSV: Option<fn(&Answer) -> Csv> = Some(|answer| Csv::of(&answer.findings.items));
+    const EXIT_CODE: Option<ExitCode<Answer>> = Some(ExitCode {
+        help: "Exit as a node health check: 3 or 4 for an active hardware warning or critical fault, \
+            5 for an unobserved GPU",
+        status: |answer| match answer.node_health {
+            Verdict::Ok => 0,
+            Verdict::Warning => 3,
+            Verdict::Critical => 4,
+            Verdict::Incomplete => 5,
+        },
+    });
 
     type Arguments = Scope;
     type Answer = Answer;
@@ -143,6 +163,14 @@ impl Question for Diagnose {
         })
     }
 
+    fn text(answer: &Envelope<Answer>) -> Text {
+        let verdict = format!("Verdict: {} (hardware now: {})", word(answer.verdict), word(answer.node_health));
+        let skip = |skip: &Skipped| format!("skipped {}: {}\n", skip.check.cell(), skip.reason.cell());
+        let findings = answer.findings.items.iter().map(describe);
+        (findings.fold(answer.span.text().paragraph(verdict), Text::paragraph))
+            .paragraph(answer.skipped.items.iter().map(skip).collect())
+    }
+
     fn shrink(context: &Context, answer: &mut Answer, share: f64) -> bool {
         if answer.skipped.items.len() > answer.findings.items.len() {
             answer.skipped.shrink(context, share, |_| 0.0)
@@ -194,4 +222,18 @@ fn unobserved_now<'a>(gpus: &'a [Gpu], live: Option<&Snapshot>) -> Vec<&'a Gpu> 
     let present = live.iter().flat_map(|live| &live.gpus).filter(|live| live.status == GpuStatus::Ok);
     let present: std::collections::HashSet<_> = present.map(|live| (&live.host, &live.info.uuid)).collect();
     gpus.iter().filter(|gpu| !gpu.imported && !gpu.retired && !present.contains(&(&gpu.host, &gpu.info.uuid))).collect()
+}
+
+fn describe(finding: &Row) -> String {
+    format!(
+        "{} {} on GPU {} of {}, since {}, {}\n  {}\n  Advice: {}",
+        finding.severity.cell().to_uppercase(),
+        finding.kind.cell(),
+        finding.gpu.short().cell(),
+        finding.gpu.host.cell(),
+        finding.since.cell(),
+        if finding.active { "active" } else { "over" },
+        finding.summary.cell(),
+        finding.advice.cell(),
+    )
 }

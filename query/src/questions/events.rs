@@ -1,12 +1,19 @@
-use gpulore_model::{Event, EventKind, EventQuery, Metric, Severity, Timestamp};
+//! `events`: what happened in a window, newest first, each with the process that it concerned.
+
+use gpulore_model::{Action, Event, EventKind, EventQuery, Metric, Process, Severity, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
 use crate::context::Context;
+use crate::envelope::Envelope;
 use crate::period::{Period, Scope, Span};
-use crate::registry::Question;
-use crate::rows::{GpuName, Rows, Wording, row_limit};
+use crate::question::Question;
+use crate::render::{Csv, Table, Text, joined};
+use crate::rows::{GpuName, Owner, Rows, Wording, row_limit};
+use crate::{Error, blame};
+
+/// Looking for an event's process is a read of its own, so only this many of the newest get one.
+const MOST_LOOK_UPS: usize = 250;
 
 pub(crate) struct Events;
 
@@ -22,36 +29,46 @@ pub(crate) struct Arguments {
     limit: Option<u32>,
 }
 
-#[derive(Serialize, JsonSchema)]
-pub(crate) struct Answer {
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Answer {
     #[serde(flatten)]
-    span: Span,
+    pub span: Span,
     /// Before the limit.
-    count: usize,
+    pub count: usize,
     /// Newest first.
-    events: Rows<Row>,
+    pub events: Rows<Row>,
 }
 
-#[derive(Serialize, JsonSchema)]
-struct Row {
-    at: Timestamp,
-    ended_at: Option<Timestamp>,
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Row {
+    pub at: Timestamp,
+    pub ended_at: Option<Timestamp>,
     #[serde(flatten)]
-    gpu: GpuName,
-    kind: EventKind,
+    pub gpu: GpuName,
+    pub kind: EventKind,
     #[serde(skip_serializing_if = "Option::is_none")]
-    reason: Option<String>,
-    severity: Severity,
-    message: String,
+    pub reason: Option<String>,
+    pub severity: Severity,
+    pub message: String,
+    /// What the driver's report asks for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub action: Option<Action>,
     /// How many times it happened, where a storm was folded into one event.
     #[serde(skip_serializing_if = "Option::is_none")]
-    occurrences: Option<u32>,
+    pub occurrences: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    xid: Option<u32>,
+    pub xid: Option<u32>,
+    /// The device that a line of the kernel log named.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pid: Option<u32>,
+    pub pci_bus_id: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    process_name: Option<String>,
+    pub pid: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub process_name: Option<String>,
+    #[serde(flatten)]
+    pub owner: Option<Owner>,
 }
 
 impl Question for Events {
@@ -61,6 +78,7 @@ impl Question for Events {
     const DESCRIPTION: &str = "What happened in a window, newest first: XID errors, throttling, ECC errors, lost GPUs, \
         reboots and gaps in the recording and, if asked for, processes starting and exiting. Pick this for a timeline \
         around a crash. For a judgement and advice use diagnose_gpus.";
+    const CSV: Option<fn(&Answer) -> Csv> = Some(|answer| Csv::of(&answer.events.items));
 
     type Arguments = Arguments;
     type Answer = Answer;
@@ -81,20 +99,81 @@ impl Question for Events {
         let found = reader.events(&query)?;
         let gpus = period.by_id();
         let this_host = period.gpus.iter().find(|gpu| !gpu.imported).map(|gpu| gpu.host.clone());
-        let rows = found.items.into_iter().map(|(gpu, event)| {
-            let Event { at, ended_at, kind, reason, severity, message, count, xid, pid, process_name, .. } = event;
-            let machine = || GpuName::of_host(gpu.and_then(|handle| reader.machine(handle)).or(this_host.clone()));
-            let gpu = gpu.and_then(|id| gpus.get(&id)).map_or_else(machine, |&gpu| gpu.into());
-            let occurrences = (count > 1).then_some(count);
-            Row { at, ended_at, gpu, kind, reason, severity, message, occurrences, xid, pid, process_name }
-        });
+        let mut rows = Vec::new();
+        let mut look_ups = 0;
+        for (id, event) in found.items {
+            let gpu = id.and_then(|id| gpus.get(&id));
+            let mut process = None;
+            if let Some(gpu) = gpu.filter(|_| !context.hides_processes && blame::concerns_a_process(&event)) {
+                look_ups += 1;
+                if look_ups <= MOST_LOOK_UPS {
+                    process = blame::process_of(reader, gpu.id, &event)?;
+                }
+            }
+            let machine = || GpuName::of_host(id.and_then(|handle| reader.machine(handle)).or(this_host.clone()));
+            rows.push(Row::new(gpu.map_or_else(machine, |&gpu| gpu.into()), event, process.as_deref()));
+        }
+        if look_ups > MOST_LOOK_UPS {
+            let remedy = "ask for an earlier window to see the others'";
+            context.note(format!("Owners were looked up for the newest {MOST_LOOK_UPS} events only; {remedy}."));
+        }
         let remedy = "raise limit, or narrow by kinds, min_severity or window";
-        let events =
-            Rows::first_of(context, found.total, rows.collect(), Wording { field: "events", kept: "newest", remedy });
+        let events = Rows::first_of(context, found.total, rows, Wording { field: "events", kept: "newest", remedy });
         Ok(Answer { span: period.span(), count: found.total, events })
+    }
+
+    fn text(answer: &Envelope<Answer>) -> Text {
+        let table = Table::of(&answer.events.items)
+            .hosts(|row| row.gpu.host.as_deref())
+            .left("AT", |row| row.at)
+            .left("ENDED", |row| row.ended_at)
+            .if_known()
+            .left("GPU", |row| row.gpu.short())
+            .left("KIND", |row| row.kind)
+            .left("SEVERITY", |row| row.severity)
+            .left("ACTION", |row| row.action)
+            .if_known()
+            .left("MESSAGE", Row::message_with_process);
+        answer.span.text().paragraph(table.or("No event was recorded."))
     }
 
     fn shrink(context: &Context, answer: &mut Answer, share: f64) -> bool {
         answer.events.shrink(context, share, |_| 0.0)
+    }
+}
+
+impl Row {
+    fn new(gpu: GpuName, event: Event, process: Option<&Process>) -> Self {
+        Self {
+            at: event.at,
+            ended_at: event.ended_at,
+            gpu,
+            kind: event.kind,
+            reason: event.reason,
+            severity: event.severity,
+            message: event.message,
+            action: event.action,
+            occurrences: (event.count > 1).then_some(event.count),
+            xid: event.xid,
+            pci_bus_id: event.pci_bus_id,
+            pid: process.map(|process| process.pid).or(event.pid),
+            process_name: match process {
+                Some(process) if event.pid != Some(process.pid) => process.name.clone(),
+                _ => event.process_name.or_else(|| process?.name.clone()),
+            },
+            owner: process.map(Owner::from),
+        }
+    }
+
+    /// `It happened. (python train.py, pid 4001, ada, slurm:63680)`.
+    fn message_with_process(&self) -> String {
+        let Some(pid) = self.pid else { return self.message.clone() };
+        let owner = self.owner.as_ref();
+        let program = joined([self.process_name.as_deref(), owner.and_then(|owner| owner.script.as_deref())], " ");
+        let pid = format!("pid {pid}");
+        let user = owner.and_then(|owner| owner.user.as_deref());
+        let job = owner.filter(|owner| owner.slurm_job.is_some() || owner.pod.is_some()).map(|owner| &*owner.job_id);
+        let process = joined([program.as_deref(), Some(&pid), user, job], ", ");
+        format!("{} ({})", self.message, process.unwrap_or_default())
     }
 }

@@ -1,37 +1,43 @@
+//! `gpus`: each GPU or MIG instance with its status, utilization and memory.
+
 use gpulore_model::{Gpu, GpuStatus, Metric, Timestamp};
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::context::Context;
+use crate::envelope::Envelope;
 use crate::moment::{Instant, Moment, Sampled};
-use crate::registry::Question;
+use crate::question::Question;
+use crate::render::{Csv, NO_GPUS, Text};
 use crate::rows::{GpuName, Rows, Wording};
 
 const SHOWN: [Metric; 3] = [Metric::GpuUtilization, Metric::MemoryUsed, Metric::MemoryTotal];
 
 pub(crate) struct Gpus;
 
-#[derive(Serialize, JsonSchema)]
-pub(crate) struct Answer {
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Answer {
     #[serde(flatten)]
-    sampled: Sampled,
-    count: usize,
+    pub sampled: Sampled,
+    pub count: usize,
     /// How many of them have the status `ok`.
-    ok_count: usize,
-    devices: Rows<Device>,
+    pub ok_count: usize,
+    pub devices: Rows<Device>,
 }
 
-#[derive(Serialize, JsonSchema)]
-struct Device {
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Device {
     #[serde(flatten)]
-    gpu: GpuName,
+    pub gpu: GpuName,
     /// Only `ok` has values.
-    status: GpuStatus,
-    last_seen: Option<Timestamp>,
-    gpu_utilization_percent: Option<i64>,
-    memory_used_mib: Option<i64>,
-    memory_total_mib: Option<i64>,
+    pub status: GpuStatus,
+    pub last_seen: Option<Timestamp>,
+    pub gpu_utilization_percent: Option<i64>,
+    pub memory_used_mib: Option<i64>,
+    pub memory_total_mib: Option<i64>,
 }
 
 impl Question for Gpus {
@@ -40,6 +46,7 @@ impl Question for Gpus {
     const TITLE: &str = "Which GPUs are there, and how busy?";
     const DESCRIPTION: &str = "Lists the GPUs with their status, utilization and memory, now or at a past moment. \
         Start here to learn indices and UUIDs, or to find a free GPU. A GPU in MIG mode is listed as its instances.";
+    const CSV: Option<fn(&Answer) -> Csv> = Some(|answer| Csv::of(&answer.devices.items));
 
     type Arguments = Instant;
     type Answer = Answer;
@@ -73,6 +80,19 @@ impl Question for Gpus {
             ok_count: devices.iter().filter(|device| device.status == GpuStatus::Ok).count(),
             devices: Rows::all(devices, Wording::gpus("unobserved and the busiest")),
         })
+    }
+
+    fn text(answer: &Envelope<Answer>) -> Text {
+        let table = GpuName::table(&answer.devices.items, |device| &device.gpu)
+            .left("NAME", |device| &device.gpu.name)
+            .left("STATUS", |device| device.status)
+            .right("UTIL %", |device| device.gpu_utilization_percent)
+            .right("USED MiB", |device| device.memory_used_mib)
+            .right("TOTAL MiB", |device| device.memory_total_mib)
+            .left("LAST SEEN", |device| device.last_seen.filter(|_| device.status != GpuStatus::Ok))
+            .if_known()
+            .left("UUID", |device| &device.gpu.uuid);
+        answer.sampled.text().paragraph(table.or(NO_GPUS))
     }
 
     fn shrink(context: &Context, answer: &mut Answer, share: f64) -> bool {

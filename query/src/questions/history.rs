@@ -1,3 +1,7 @@
+//! `history`: metrics as series of equal steps, each step with its minimum, mean and maximum.
+
+use std::collections::HashMap;
+
 use gpulore_model::time::{HOUR_MS, format_duration_ms, parse_duration_ms};
 use gpulore_model::{Metric, Steps, Timestamp};
 use schemars::JsonSchema;
@@ -5,13 +9,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::context::Context;
+use crate::envelope::Envelope;
 use crate::error::in_argument;
 use crate::foremost::{Totals, keep_foremost};
 use crate::number::Number;
 use crate::period::{Period, Scope, Span, series_of};
-use crate::registry::Question;
+use crate::question::Question;
+use crate::render::{Csv, NO_GPUS, Text, sparkline};
 use crate::rows::{GpuName, Rows, Wording};
-use crate::series::{Grid, MAX_POINTS, Series, column};
+use crate::series::{Grid, MAX_POINTS, Series, column, merge_steps};
 
 pub(crate) struct History;
 
@@ -28,47 +34,53 @@ pub(crate) struct Arguments {
     step: Option<String>,
 }
 
-#[derive(Serialize, JsonSchema)]
-pub(crate) struct Answer {
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Answer {
     #[serde(flatten)]
-    span: Span,
+    pub span: Span,
     #[serde(flatten)]
-    totals: Totals,
+    pub totals: Totals,
     #[serde(flatten)]
-    grid: Grid,
-    series: Rows<Row>,
+    pub grid: Grid,
+    pub series: Rows<Row>,
 }
 
-#[derive(Serialize, JsonSchema)]
-struct Row {
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Row {
     #[serde(flatten)]
-    gpu: GpuName,
-    metric: &'static str,
-    #[serde(flatten, serialize_with = "columns")]
-    #[schemars(with = "Columns")]
+    pub gpu: GpuName,
+    pub metric: String,
+    #[serde(flatten)]
+    pub columns: Columns,
+    /// What the columns were made from, for making them coarser.
+    #[serde(skip)]
     steps: Series,
     /// Its peak as a share of the highest peak of its metric.
     #[serde(skip)]
     height: f64,
 }
 
-#[derive(Serialize, JsonSchema)]
-struct Columns {
-    min: Vec<Option<Number>>,
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Columns {
+    pub min: Vec<Option<Number>>,
     /// One value a step, null where the step has no sample.
-    mean: Vec<Option<Number>>,
-    max: Vec<Option<Number>>,
+    pub mean: Vec<Option<Number>>,
+    pub max: Vec<Option<Number>>,
 }
 
-fn columns<S: serde::Serializer>(series: &Series, serializer: S) -> Result<S::Ok, S::Error> {
-    Columns {
-        min: column(series, |step| Number::sampled(step.min)),
-        mean: column(series, |step| {
-            Number(Number::derived(step.mean).0.max(Number::sampled(step.min).0).min(Number::sampled(step.max).0))
-        }),
-        max: column(series, |step| Number::sampled(step.max)),
+impl Columns {
+    fn of(series: &Series) -> Self {
+        Self {
+            min: column(series, |step| Number::sampled(step.min)),
+            mean: column(series, |step| {
+                Number(Number::derived(step.mean).0.max(Number::sampled(step.min).0).min(Number::sampled(step.max).0))
+            }),
+            max: column(series, |step| Number::sampled(step.max)),
+        }
     }
-    .serialize(serializer)
 }
 
 impl Question for History {
@@ -78,6 +90,7 @@ impl Question for History {
     const DESCRIPTION: &str = "Any metric as a series of equal steps, each with its minimum, mean and maximum, so that \
         no spike is lost. Pick this to see when something changed, or to draw a chart. If single figures will do, \
         get_gpu_stats is smaller.";
+    const CSV: Option<fn(&Answer) -> Csv> = Some(step_by_step);
 
     type Arguments = Arguments;
     type Answer = Answer;
@@ -104,7 +117,8 @@ impl Question for History {
         let highest: Vec<f64> = (0..metrics.len()).map(highest_of).collect();
         let rows = found.into_iter().enumerate().map(|(n, steps)| Row {
             gpu: (&period.gpus[n / metrics.len()]).into(),
-            metric: metrics[n % metrics.len()].name(),
+            metric: metrics[n % metrics.len()].name().into(),
+            columns: Columns::of(&steps),
             steps,
             height: peaks[n].map_or(f64::NEG_INFINITY, |peak| peak / highest[n % metrics.len()]),
         });
@@ -117,9 +131,32 @@ impl Question for History {
         Ok(Answer { span: period.span(), totals, grid, series })
     }
 
+    fn text(answer: &Envelope<Answer>) -> Text {
+        let rows = &answer.series.items;
+        // One scale for each metric, so that GPUs can be compared.
+        let mut tops: HashMap<&str, f64> = HashMap::new();
+        for row in rows {
+            let top = tops.entry(&row.metric).or_default();
+            *top = top.max(extreme(&row.columns.max, f64::max).map_or(0.0, |highest| highest.0));
+        }
+        let table = GpuName::table(rows, |row| &row.gpu)
+            .left("METRIC", |row| &row.metric)
+            .right("MIN", |row| extreme(&row.columns.min, f64::min))
+            .right("MAX", |row| extreme(&row.columns.max, f64::max))
+            .left("", |row| sparkline(&row.columns.max, tops[row.metric.as_str()]));
+        let text = answer.span.text().paragraph(answer.totals.table());
+        text.paragraph(table.or(NO_GPUS)).paragraph(answer.grid.legend(rows))
+    }
+
     fn shrink(context: &Context, answer: &mut Answer, share: f64) -> bool {
-        answer.grid.coarsen(context, share, answer.series.items.iter_mut().map(|row| &mut row.steps))
-            || answer.series.shrink(context, share, |row| row.height)
+        let Some(merger) = answer.grid.coarsen(context, share) else {
+            return answer.series.shrink(context, share, |row| row.height);
+        };
+        for row in &mut answer.series.items {
+            merger.merge(&mut row.steps, merge_steps);
+            row.columns = Columns::of(&row.steps);
+        }
+        true
     }
 }
 
@@ -142,4 +179,33 @@ fn steps_of_length(context: &Context, period: &Period, asked_ms: i64) -> Result<
         context.truncated("resolution", format!("Steps were lengthened to {step}, since nothing finer is stored."));
     }
     Ok(Steps { window, step_ms })
+}
+
+fn extreme(values: &[Option<Number>], pick: fn(f64, f64) -> f64) -> Option<Number> {
+    values.iter().flatten().map(|number| number.0).reduce(pick).map(Number)
+}
+
+/// A line for each step of each series, which is the form that a spreadsheet can pivot and chart.
+fn step_by_step(answer: &Answer) -> Csv {
+    #[derive(Serialize, JsonSchema)]
+    struct Line<'a> {
+        step_at: Timestamp,
+        #[serde(flatten)]
+        gpu: &'a GpuName,
+        metric: &'a str,
+        min: Option<Number>,
+        mean: Option<Number>,
+        max: Option<Number>,
+    }
+    Csv::of(answer.series.items.iter().flat_map(|row| {
+        let Columns { min, mean, max } = &row.columns;
+        min.iter().zip(mean).zip(max).enumerate().map(move |(index, ((&min, &mean), &max))| Line {
+            step_at: answer.grid.step_at(index),
+            gpu: &row.gpu,
+            metric: &row.metric,
+            min,
+            mean,
+            max,
+        })
+    }))
 }

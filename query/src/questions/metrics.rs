@@ -1,14 +1,19 @@
+//! `metrics`: every reading of one GPU at one moment, and why each missing one is missing.
+
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 
 use gpulore_model::{Gpu, GpuStatus, Metric, Timestamp, throttle};
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::Error;
 use crate::context::Context;
+use crate::envelope::Envelope;
 use crate::moment::{Instant, Moment, Sampled};
-use crate::registry::Question;
+use crate::question::Question;
+use crate::render::{Cell, Text, UNKNOWN, pairs};
 use crate::rows::GpuName;
 use crate::select::{listed, physical};
 
@@ -18,28 +23,37 @@ const FROM_THE_PARENT: [Metric; 4] =
 
 pub(crate) struct Metrics;
 
-#[derive(Serialize, JsonSchema)]
-pub(crate) struct Answer {
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Answer {
     #[serde(flatten)]
-    sampled: Sampled,
+    pub sampled: Sampled,
     #[serde(flatten)]
-    gpu: GpuName,
-    status: GpuStatus,
-    last_seen: Option<Timestamp>,
-    driver_version: Option<String>,
-    cuda_version: Option<String>,
-    pci_bus_id: Option<String>,
-    serial: Option<String>,
+    pub gpu: GpuName,
+    pub status: GpuStatus,
+    pub last_seen: Option<Timestamp>,
+    pub driver_version: Option<String>,
+    pub cuda_version: Option<String>,
+    pub pci_bus_id: Option<String>,
+    pub serial: Option<String>,
     #[serde(flatten)]
-    values: EveryMetric,
+    pub values: EveryMetric,
     /// Why clocks are held down. Null where that is not known.
-    throttle_reasons: Option<Vec<String>>,
+    pub throttle_reasons: Option<Vec<String>>,
     /// Why a metric is null.
-    unavailable: std::collections::BTreeMap<&'static str, String>,
+    pub unavailable: BTreeMap<String, String>,
 }
 
-#[derive(Serialize)]
-struct EveryMetric(Map<String, Value>);
+/// Each metric's value, rounded down. In JSON they stand beside the answer's other fields.
+#[derive(Clone, Debug, Serialize)]
+pub struct EveryMetric(pub BTreeMap<Metric, Option<i64>>);
+
+impl<'de> Deserialize<'de> for EveryMetric {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let fields = Map::<String, Value>::deserialize(deserializer)?;
+        Ok(Self(fields.iter().filter_map(|(name, value)| Some((Metric::from_name(name)?, value.as_i64()))).collect()))
+    }
+}
 
 impl JsonSchema for EveryMetric {
     fn schema_name() -> Cow<'static, str> {
@@ -94,14 +108,35 @@ impl Question for Metrics {
             cuda_version: of_either(|gpu| &gpu.info.cuda_version).filter(|_| is_same_driver),
             pci_bus_id: of_either(|gpu| &gpu.info.pci_bus_id),
             serial: of_either(|gpu| &gpu.info.serial),
-            values: EveryMetric(values.clone().map(|(metric, value)| (metric.name().into(), value.into())).collect()),
+            values: EveryMetric(values.clone().collect()),
             throttle_reasons: moment
                 .state(parent)
                 .whole(Metric::ThrottleReasons)
                 .map(|mask| throttle::names(mask as u64)),
             unavailable: (values.filter(|(_, value)| value.is_none()))
-                .map(|(metric, _)| (metric.name(), why_null(metric)))
+                .map(|(metric, _)| (metric.name().into(), why_null(metric)))
                 .collect(),
         })
+    }
+
+    fn text(answer: &Envelope<Answer>) -> Text {
+        let facts = [
+            ("gpu", answer.gpu.short().cell()),
+            ("host", answer.gpu.host.cell()),
+            ("name", answer.gpu.name.cell()),
+            ("uuid", answer.gpu.uuid.cell()),
+            ("status", answer.status.cell()),
+            ("driver_version", answer.driver_version.cell()),
+            ("cuda_version", answer.cuda_version.cell()),
+            ("pci_bus_id", answer.pci_bus_id.cell()),
+            ("serial", answer.serial.cell()),
+        ];
+        let reasons = answer.throttle_reasons.as_ref().filter(|reasons| !reasons.is_empty());
+        let reasons = reasons.map(|reasons| ("throttle_reasons", reasons.join(", ").cell()));
+        let values = answer.values.0.iter().filter(|_| answer.status == GpuStatus::Ok).map(|(metric, value)| {
+            let why_null = answer.unavailable.get(metric.name());
+            (metric.name(), why_null.map_or_else(|| value.cell(), |why| format!("{UNKNOWN} ({})", why.cell())))
+        });
+        answer.sampled.text().paragraph(pairs(facts.into_iter().chain(reasons).chain(values)))
     }
 }

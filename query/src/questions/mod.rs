@@ -1,14 +1,157 @@
-//! One file per question: its arguments, its answer, and the function between them.
+//! The registry of questions, from which tools, routes, commands and the reference are made.
+//!
+//! Each question is one module, with its arguments, its public answer type and its table. An [`Entry`] is a question
+//! with those types erased, so that every surface can hold them all in one list.
 
-pub(crate) mod diagnose;
-pub(crate) mod events;
-pub(crate) mod gpus;
-pub(crate) mod history;
-pub(crate) mod metrics;
-pub(crate) mod peak;
-pub(crate) mod process_history;
-pub(crate) mod processes;
-pub(crate) mod stats;
-pub(crate) mod status;
-pub(crate) mod summary;
-pub(crate) mod usage;
+pub mod diagnose;
+pub mod events;
+pub mod gpus;
+pub mod history;
+pub mod metrics;
+pub mod peak;
+pub mod process_history;
+pub mod processes;
+pub mod stats;
+pub mod status;
+pub mod summary;
+pub mod usage;
+
+use std::sync::{LazyLock, OnceLock};
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use crate::arguments::{self, Arguments};
+use crate::context::Context;
+use crate::envelope::Envelope;
+use crate::error::Error;
+use crate::question::Question;
+use crate::{render, schema};
+
+/// In the order in which they are offered.
+const QUESTIONS: &[fn() -> Entry] = &[
+    Entry::of::<gpus::Gpus>,
+    Entry::of::<metrics::Metrics>,
+    Entry::of::<processes::Processes>,
+    Entry::of::<summary::Summary>,
+    Entry::of::<peak::Peak>,
+    Entry::of::<process_history::ProcessHistory>,
+    Entry::of::<stats::Stats>,
+    Entry::of::<history::History>,
+    Entry::of::<events::Events>,
+    Entry::of::<usage::Usage>,
+    Entry::of::<diagnose::Diagnose>,
+    Entry::of::<status::Status>,
+];
+
+pub(crate) const COUNT: usize = QUESTIONS.len();
+
+/// The most JSON that an agent is given in one answer.
+const AGENT_ANSWER_BYTES: usize = 40_000;
+
+pub fn registry() -> &'static [Entry] {
+    static REGISTRY: LazyLock<Vec<Entry>> = LazyLock::new(|| QUESTIONS.iter().map(|entry| entry()).collect());
+    &REGISTRY
+}
+
+type Schema = Map<String, Value>;
+
+/// A question, with its types erased.
+pub struct Entry {
+    /// Its name as an MCP tool.
+    pub tool: &'static str,
+    /// Its name as a command and a route.
+    pub short: &'static str,
+    pub title: &'static str,
+    pub description: &'static str,
+    pub(crate) about_processes: bool,
+    has_csv: bool,
+    exit_code_help: Option<&'static str>,
+    input_schema: OnceLock<Schema>,
+    make_input_schema: fn() -> Schema,
+    make_output_schema: fn() -> Schema,
+    pub(crate) run: fn(&Entry, &Context, &Arguments) -> Result<String, Error>,
+    text: fn(&str) -> Result<String, Error>,
+    csv: fn(&str) -> Result<String, Error>,
+    exit_status: fn(&str) -> Result<i32, Error>,
+}
+
+impl Entry {
+    fn of<Q: Question>() -> Self {
+        Self {
+            tool: Q::TOOL,
+            short: Q::SHORT,
+            title: Q::TITLE,
+            description: Q::DESCRIPTION,
+            about_processes: Q::ABOUT_PROCESSES,
+            has_csv: Q::CSV.is_some(),
+            exit_code_help: Q::EXIT_CODE.map(|exit_code| exit_code.help),
+            input_schema: OnceLock::new(),
+            make_input_schema: schema::input::<Q::Arguments>,
+            make_output_schema: schema::output::<Envelope<Q::Answer>>,
+            run: run::<Q>,
+            text: |json| parse(json).map(|answer| render::framed(Q::text(&answer), &answer)),
+            csv: |json| {
+                let list = Q::CSV.ok_or_else(|| Error::bad_argument(format!("{} has no list for CSV", Q::SHORT)))?;
+                let answer = parse(json)?;
+                list(&answer.answer).write(answer.simulated)
+            },
+            exit_status: |json| Q::EXIT_CODE.map_or(Ok(0), |exit_code| Ok((exit_code.status)(&parse(json)?.answer))),
+        }
+    }
+
+    /// The question that has `name` as its tool or its short name.
+    pub fn find(name: &str) -> Option<&'static Entry> {
+        registry().iter().find(|entry| entry.tool == name || entry.short == name)
+    }
+
+    pub fn input_schema(&self) -> &Map<String, Value> {
+        self.input_schema.get_or_init(self.make_input_schema)
+    }
+
+    pub fn output_schema(&self) -> Map<String, Value> {
+        (self.make_output_schema)()
+    }
+
+    /// This question's answer for people, with times in this process's zone.
+    pub fn text(&self, json: &str) -> Result<String, Error> {
+        (self.text)(json)
+    }
+
+    pub fn has_csv(&self) -> bool {
+        self.has_csv
+    }
+
+    /// The list in this question's answer, without the notes.
+    pub fn csv(&self, json: &str) -> Result<String, Error> {
+        (self.csv)(json)
+    }
+
+    /// What `--exit-code` does, for a question whose answer can be an exit status.
+    pub fn exit_code_help(&self) -> Option<&'static str> {
+        self.exit_code_help
+    }
+
+    pub fn exit_status(&self, json: &str) -> Result<i32, Error> {
+        (self.exit_status)(json)
+    }
+}
+
+fn parse<A: DeserializeOwned>(json: &str) -> Result<Envelope<A>, Error> {
+    serde_json::from_str(json).map_err(|error| {
+        Error::failed(format!("the answer is not of this version of gpulore ({error}); --json shows it as it is"))
+    })
+}
+
+fn run<Q: Question>(entry: &Entry, context: &Context, given: &Arguments) -> Result<String, Error> {
+    let mut answer = Q::answer(context, arguments::decode(entry.input_schema(), given)?)?;
+    loop {
+        let json = serde_json::to_string(&context.envelope(&answer)).map_err(Error::failed)?;
+        if !context.is_for_an_agent || json.len() <= AGENT_ANSWER_BYTES {
+            return Ok(json);
+        }
+        if !Q::shrink(context, &mut answer, AGENT_ANSWER_BYTES as f64 / json.len() as f64) {
+            return Err(Error::bad_argument("the answer would be over 40 KB; ask for fewer GPUs or metrics"));
+        }
+    }
+}

@@ -1,17 +1,21 @@
+//! `peak`: each GPU's highest utilization and memory use in a window, and who was there at those moments.
+
 use std::cmp::Reverse;
 use std::collections::HashSet;
 
 use gpulore_model::time::SECOND_MS;
 use gpulore_model::{Aggregate, Detail, Gpu, Metric, ProcessSample, Timestamp};
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::context::Context;
+use crate::envelope::Envelope;
 use crate::foremost::{Totals, keep_foremost};
 use crate::number::Number;
 use crate::period::{Period, Scope, Span, series_of};
-use crate::registry::Question;
+use crate::question::Question;
+use crate::render::{Cell, Csv, NO_GPUS, Share, Text};
 use crate::rows::{GpuName, Rows, Wording};
 
 const PEAKS: [Metric; 2] = [Metric::GpuUtilization, Metric::MemoryUsed];
@@ -21,39 +25,42 @@ const NEXT_LIST_WITHIN_MS: i64 = SECOND_MS - 1;
 
 pub(crate) struct Peak;
 
-#[derive(Serialize, JsonSchema)]
-pub(crate) struct Answer {
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Answer {
     #[serde(flatten)]
-    span: Span,
+    pub span: Span,
     #[serde(flatten)]
-    totals: Totals,
-    gpus: Rows<Row>,
+    pub totals: Totals,
+    pub gpus: Rows<Row>,
 }
 
-#[derive(Serialize, JsonSchema)]
-struct Row {
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Row {
     #[serde(flatten)]
-    gpu: GpuName,
+    pub gpu: GpuName,
     /// The share of the window that was observed, from 0 to 1.
-    coverage: Number,
-    peak_percent: Option<Number>,
+    pub coverage: Number,
+    pub peak_percent: Option<Number>,
     /// The first time.
-    peak_at: Option<Timestamp>,
-    mean_percent: Option<Number>,
-    peak_memory_used_mib: Option<Number>,
-    peak_memory_at: Option<Timestamp>,
-    memory_total_mib: Option<Number>,
+    pub peak_at: Option<Timestamp>,
+    pub mean_percent: Option<Number>,
+    pub peak_memory_used_mib: Option<Number>,
+    pub peak_memory_at: Option<Timestamp>,
+    pub memory_total_mib: Option<Number>,
     /// The five that held most memory.
-    processes_at_peak: Vec<Holder>,
-    processes_at_peak_memory: Vec<Holder>,
+    pub processes_at_peak: Vec<Holder>,
+    pub processes_at_peak_memory: Vec<Holder>,
 }
 
-#[derive(Serialize, JsonSchema)]
-struct Holder {
-    pid: u32,
-    name: Option<String>,
-    user: Option<String>,
-    memory_used_mib: Option<u32>,
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Holder {
+    pub pid: u32,
+    pub name: Option<String>,
+    pub user: Option<String>,
+    pub memory_used_mib: Option<u32>,
 }
 
 impl Question for Peak {
@@ -63,6 +70,7 @@ impl Question for Peak {
     const DESCRIPTION: &str = "Each GPU's highest utilization and memory use in a window, when they happened, and \
         the processes that ran then, even if they have exited. Pick this after an out-of-memory error, or to learn \
         whether a job fits. For the peak of another metric use get_gpu_stats.";
+    const CSV: Option<fn(&Answer) -> Csv> = Some(|answer| Csv::of(&answer.gpus.items));
 
     type Arguments = Scope;
     type Answer = Answer;
@@ -92,6 +100,24 @@ impl Question for Peak {
             .collect();
         let gpus = Rows::first_of(context, totals.count, rows, Wording::gpus("highest"));
         Ok(Answer { span: period.span(), totals, gpus })
+    }
+
+    fn text(answer: &Envelope<Answer>) -> Text {
+        let table = || GpuName::table(&answer.gpus.items, |row| &row.gpu);
+        let utilization = table()
+            .right("PEAK %", |row| row.peak_percent)
+            .left("AT", |row| row.peak_at)
+            .right("MEAN %", |row| row.mean_percent)
+            .right("OBSERVED", |row| Share(row.coverage))
+            .left("RUNNING THEN", |row| first_of(&row.processes_at_peak))
+            .if_known();
+        let memory = table()
+            .right("PEAK MiB", |row| row.peak_memory_used_mib)
+            .left("AT", |row| row.peak_memory_at)
+            .right("TOTAL MiB", |row| row.memory_total_mib)
+            .left("HELD BY", |row| first_of(&row.processes_at_peak_memory))
+            .if_known();
+        answer.span.text().paragraph(answer.totals.table()).paragraph(utilization.or(NO_GPUS)).paragraph(memory.or(""))
     }
 
     fn shrink(context: &Context, answer: &mut Answer, share: f64) -> bool {
@@ -143,4 +169,12 @@ fn largest<'a>(gpu: &Gpu, samples: impl Iterator<Item = &'a ProcessSample>) -> V
         memory_used_mib: *memory_mib,
     };
     distinct.take(PROCESSES_SHOWN).map(holder).collect()
+}
+
+/// `python (4001, ada) +2`.
+fn first_of(holders: &[Holder]) -> Option<String> {
+    let (first, rest) = holders.split_first()?;
+    let user = first.user.as_ref().map(|user| format!(", {user}")).unwrap_or_default();
+    let more = if rest.is_empty() { String::new() } else { format!(" +{}", rest.len()) };
+    Some(format!("{} ({}{user}){more}", first.name.cell(), first.pid))
 }

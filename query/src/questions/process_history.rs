@@ -1,3 +1,5 @@
+//! `process-history`: each process's memory over a window, and how fast it grew.
+
 use std::collections::HashMap;
 
 use gpulore_model::time::{MINUTE_MS, SECOND_MS};
@@ -9,9 +11,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::context::Context;
+use crate::envelope::Envelope;
 use crate::number::Number;
 use crate::period::{Period, Scope, Span};
-use crate::registry::Question;
+use crate::question::Question;
+use crate::render::{Csv, Text, sparkline};
 use crate::rows::{ProcessName, Rows, Wording, row_limit};
 use crate::series::{Grid, MAX_POINTS, Series, column, mean_points};
 use crate::{Error, trend};
@@ -57,39 +61,35 @@ enum Sort {
     Growth,
 }
 
-#[derive(Serialize, JsonSchema)]
-pub(crate) struct Answer {
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Answer {
     #[serde(flatten)]
-    span: Span,
+    pub span: Span,
     /// Before the limit.
-    count: usize,
+    pub count: usize,
     #[serde(flatten)]
-    grid: Grid,
-    processes: Rows<Row>,
+    pub grid: Grid,
+    pub processes: Rows<Row>,
 }
 
-#[derive(Serialize, JsonSchema)]
-struct Row {
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Row {
     #[serde(flatten)]
-    process: ProcessName,
-    first_seen: Timestamp,
-    last_seen: Timestamp,
+    pub process: ProcessName,
+    pub first_seen: Timestamp,
+    pub last_seen: Timestamp,
     /// Null if it was still there when recording stopped.
-    running: Option<bool>,
-    peak_memory_mib: Option<Number>,
-    peak_at: Option<Timestamp>,
-    mean_memory_mib: Option<Number>,
-    last_memory_mib: Option<Number>,
+    pub running: Option<bool>,
+    pub peak_memory_mib: Option<Number>,
+    pub peak_at: Option<Timestamp>,
+    pub mean_memory_mib: Option<Number>,
+    pub last_memory_mib: Option<Number>,
     /// Leaves out the process's first five minutes. Null for one that lived under ten.
-    growth_mib_per_hour: Option<Number>,
+    pub growth_mib_per_hour: Option<Number>,
     /// Each step's maximum.
-    #[serde(serialize_with = "maxima")]
-    #[schemars(with = "Vec<Number>")]
-    memory_mib: Series,
-}
-
-fn maxima<S: serde::Serializer>(series: &Series, serializer: S) -> Result<S::Ok, S::Error> {
-    column(series, |step| Number::sampled(step.max)).serialize(serializer)
+    pub memory_mib: Vec<Option<Number>>,
 }
 
 impl Question for ProcessHistory {
@@ -100,6 +100,7 @@ impl Question for ProcessHistory {
         growth per hour and a short series, with its user, pod and Slurm job. Pick this to learn how much a job \
         needed, or sort by growth to find a leak.";
     const ABOUT_PROCESSES: bool = true;
+    const CSV: Option<fn(&Answer) -> Csv> = Some(|answer| Csv::of(&answer.processes.items));
 
     type Arguments = Arguments;
     type Answer = Answer;
@@ -129,7 +130,7 @@ impl Question for ProcessHistory {
         let gpus = period.by_id();
         let latest =
             LatestLists::read(context, found.items.iter().filter_map(|(record, _)| gpus.get(&record.gpu).copied()))?;
-        let row = |((record, growth), memory_mib): ((ProcessRecord, Option<f64>), Series)| {
+        let row = |((record, growth), memory): ((ProcessRecord, Option<f64>), Series)| {
             Some(Row {
                 process: ProcessName::new(gpus.get(&record.gpu)?, &record.process),
                 first_seen: record.first_seen,
@@ -140,7 +141,7 @@ impl Question for ProcessHistory {
                 mean_memory_mib: record.mean_memory_mib.map(Number::derived),
                 last_memory_mib: record.last_memory_mib.map(Number::sampled),
                 growth_mib_per_hour: growth.map(Number::derived),
-                memory_mib,
+                memory_mib: column(&memory, |step| Number::sampled(step.max)),
             })
         };
         let rows = found.items.into_iter().zip(all_series).filter_map(row).collect();
@@ -154,9 +155,29 @@ impl Question for ProcessHistory {
         })
     }
 
+    fn text(answer: &Envelope<Answer>) -> Text {
+        let rows = &answer.processes.items;
+        let table = ProcessName::table(rows, |row| &row.process)
+            .left("WORKLOAD", |row| row.process.workload())
+            .if_known()
+            .right("PEAK MiB", |row| row.peak_memory_mib)
+            .right("MiB/h", |row| row.growth_mib_per_hour)
+            .left(
+                "LAST SEEN",
+                |row| if row.running == Some(true) { "running".into() } else { row.last_seen.to_local() },
+            )
+            .left("MEMORY", |row| sparkline(&row.memory_mib, row.peak_memory_mib.map_or(0.0, |peak| peak.0)));
+        answer.span.text().paragraph(table.or("No process was recorded.")).paragraph(answer.grid.legend(rows))
+    }
+
     fn shrink(context: &Context, answer: &mut Answer, share: f64) -> bool {
-        answer.grid.coarsen(context, share, answer.processes.items.iter_mut().map(|row| &mut row.memory_mib))
-            || answer.processes.shrink(context, share, |_| 0.0)
+        let Some(merger) = answer.grid.coarsen(context, share) else {
+            return answer.processes.shrink(context, share, |_| 0.0);
+        };
+        for row in &mut answer.processes.items {
+            merger.merge(&mut row.memory_mib, |earlier, later| Number(earlier.0.max(later.0)));
+        }
+        true
     }
 }
 

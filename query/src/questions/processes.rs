@@ -1,33 +1,39 @@
+//! `processes`: who is on each GPU at one moment.
+
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use gpulore_model::{Gpu, GpuStatus};
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::context::Context;
+use crate::envelope::Envelope;
 use crate::moment::{Instant, Moment, Sampled};
-use crate::registry::Question;
+use crate::question::Question;
+use crate::render::{Csv, Text};
 use crate::rows::{ProcessName, Rows, Wording};
 use crate::select::{named, physical};
 
 pub(crate) struct Processes;
 
-#[derive(Serialize, JsonSchema)]
-pub(crate) struct Answer {
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Answer {
     #[serde(flatten)]
-    sampled: Sampled,
-    count: usize,
-    processes: Rows<Row>,
+    pub sampled: Sampled,
+    pub count: usize,
+    pub processes: Rows<Row>,
 }
 
-#[derive(Serialize, JsonSchema)]
-struct Row {
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Row {
     #[serde(flatten)]
-    process: ProcessName,
-    memory_used_mib: Option<u32>,
-    sm_utilization_percent: Option<u8>,
+    pub process: ProcessName,
+    pub memory_used_mib: Option<u32>,
+    pub sm_utilization_percent: Option<u8>,
 }
 
 impl Question for Processes {
@@ -37,6 +43,7 @@ impl Question for Processes {
     const DESCRIPTION: &str = "The processes on the GPUs, with their memory, user, script, container, pod and Slurm \
         job. Give `at` to learn who held the memory at a past moment. For a stretch of time use get_process_history.";
     const ABOUT_PROCESSES: bool = true;
+    const CSV: Option<fn(&Answer) -> Csv> = Some(|answer| Csv::of(&answer.processes.items));
 
     type Arguments = Instant;
     type Answer = Answer;
@@ -68,6 +75,17 @@ impl Question for Processes {
         }
         let wording = Wording { field: "processes", kept: "largest", remedy: "give host or index to see others" };
         Ok(Answer { sampled: moment.sampled(), count: rows.len(), processes: Rows::all(rows, wording) })
+    }
+
+    fn text(answer: &Envelope<Answer>) -> Text {
+        let table = ProcessName::table(&answer.processes.items, |row| &row.process)
+            .left("TYPE", |row| &row.process.r#type)
+            .right("MEMORY MiB", |row| row.memory_used_mib)
+            .right("SM %", |row| row.sm_utilization_percent)
+            .left("WORKLOAD", |row| row.process.workload())
+            .if_known();
+        let when_empty = if answer.complete { "No processes." } else { "No process is known." };
+        answer.sampled.text().paragraph(table.or(when_empty))
     }
 
     fn shrink(context: &Context, answer: &mut Answer, share: f64) -> bool {

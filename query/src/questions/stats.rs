@@ -1,15 +1,22 @@
+//! `stats`: single figures of any metric over a window: its spread and trend, or for a counter its increase.
+
 use std::collections::BTreeMap;
 
+use gpulore_model::exported::word;
 use gpulore_model::{Aggregate, Detail, Metric, SeriesId, Steps, Timestamp, Window};
+use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::context::Context;
+use crate::energy;
+use crate::envelope::Envelope;
 use crate::foremost::{Totals, keep_foremost};
 use crate::number::Number;
 use crate::period::{Period, Scope, Span, series_of};
-use crate::registry::Question;
+use crate::question::Question;
+use crate::render::{Cell, Csv, NO_GPUS, Share, Text};
 use crate::rows::{GpuName, Rows, Wording};
 use crate::series::mean_points;
 use crate::trend::{self, Direction};
@@ -28,66 +35,68 @@ pub(crate) struct Arguments {
     metrics: Option<Vec<Metric>>,
 }
 
-#[derive(Serialize, JsonSchema)]
-pub(crate) struct Answer {
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Answer {
     #[serde(flatten)]
-    span: Span,
+    pub span: Span,
     #[serde(flatten)]
-    totals: Totals,
-    gpus: Rows<Row>,
+    pub totals: Totals,
+    pub gpus: Rows<Row>,
 }
 
-#[derive(Serialize, JsonSchema)]
-struct Row {
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Row {
     #[serde(flatten)]
-    gpu: GpuName,
+    pub gpu: GpuName,
     #[schemars(with = "BTreeMap<String, Figures>")]
-    #[serde(serialize_with = "in_order")]
-    metrics: Vec<(Metric, Figures)>,
+    pub metrics: IndexMap<String, Figures>,
 }
 
-fn in_order<S: serde::Serializer>(metrics: &[(Metric, Figures)], serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_map(metrics.iter().map(|(metric, figures)| (metric, figures)))
-}
-
-#[derive(Serialize, JsonSchema)]
-struct Figures {
-    samples: u64,
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Figures {
+    pub samples: u64,
     /// The share of the window that the samples stand for, from 0 to 1.
-    coverage: Number,
+    pub coverage: Number,
     #[serde(flatten)]
-    gauge: Option<GaugeFigures>,
+    pub gauge: Option<GaugeFigures>,
     #[serde(flatten)]
-    counter: Option<CounterFigures>,
+    pub counter: Option<CounterFigures>,
 }
 
-#[derive(Serialize, JsonSchema)]
-struct GaugeFigures {
-    min: Option<Number>,
-    max: Option<Number>,
-    max_at: Option<Timestamp>,
-    mean: Option<Number>,
-    stddev: Option<Number>,
-    p50: Option<Number>,
-    p95: Option<Number>,
-    p99: Option<Number>,
-    approximate: bool,
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct GaugeFigures {
+    pub min: Option<Number>,
+    pub max: Option<Number>,
+    pub max_at: Option<Timestamp>,
+    pub mean: Option<Number>,
+    pub stddev: Option<Number>,
+    pub p50: Option<Number>,
+    pub p95: Option<Number>,
+    pub p99: Option<Number>,
+    pub approximate: bool,
     /// The mean of the equally long window before.
-    previous_mean: Option<Number>,
-    trend: Trend,
+    pub previous_mean: Option<Number>,
+    pub trend: Trend,
 }
 
-#[derive(Serialize, JsonSchema)]
-struct Trend {
-    direction: Direction,
-    per_hour: Option<Number>,
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Trend {
+    pub direction: Direction,
+    pub per_hour: Option<Number>,
 }
 
-#[derive(Serialize, JsonSchema)]
-struct CounterFigures {
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct CounterFigures {
     /// After a reset, the counter's new value counts.
-    increase: Option<Number>,
-    resets: Option<u64>,
+    #[serde(deserialize_with = "Option::deserialize")]
+    pub increase: Option<Number>,
+    pub resets: Option<u64>,
 }
 
 impl Question for Stats {
@@ -97,6 +106,7 @@ impl Question for Stats {
     const DESCRIPTION: &str = "Minimum, maximum, mean, percentiles and trend of any metric over a window, beside the \
         mean of the window before; for a counter, its increase. Pick this for how high, how typical, or whether it \
         is rising. For the shape over time use get_gpu_history.";
+    const CSV: Option<fn(&Answer) -> Csv> = Some(|answer| Csv::of(lines(answer)));
 
     type Arguments = Arguments;
     type Answer = Answer;
@@ -106,7 +116,7 @@ impl Question for Stats {
         let mut period = Period::observe(context, &scope, metrics.first().copied().unwrap_or(Metric::GpuUtilization))?;
         let totals = keep_foremost(context, &mut period, &metrics)?;
         let (reader, window, series) = (context.reader()?, period.window, series_of(&period.gpus, &metrics));
-        let found = reader.aggregates(&series, window, Detail::Percentiles)?;
+        let found = energy::aggregates(context, &period, &metrics, Detail::Percentiles)?;
         period.note_absent_metrics(context, &metrics, &found.iter().map(|found| found.samples > 0).collect::<Vec<_>>());
 
         let gauges: Vec<SeriesId> = series.iter().copied().filter(|series| !series.metric.is_counter()).collect();
@@ -122,7 +132,7 @@ impl Question for Stats {
             let counter = CounterFigures { increase: found.increase.map(Number::sampled), resets: found.resets };
             let coverage = Number::share(period.coverage(found.covered_ms));
             let counter = metric.is_counter().then_some(counter);
-            (metric, Figures { samples: found.samples, coverage, gauge: gauge.flatten(), counter })
+            (metric.name().to_owned(), Figures { samples: found.samples, coverage, gauge: gauge.flatten(), counter })
         });
         let rows = period
             .gpus
@@ -130,6 +140,23 @@ impl Question for Stats {
             .map(|gpu| Row { gpu: gpu.into(), metrics: figures.by_ref().take(metrics.len()).collect() });
         let gpus = Rows::first_of(context, totals.count, rows.collect(), Wording::gpus("highest in the first metric"));
         Ok(Answer { span: period.span(), totals, gpus })
+    }
+
+    fn text(answer: &Envelope<Answer>) -> Text {
+        let lines = lines(answer);
+        let mut table = GpuName::table(&lines, |line| line.gpu).left("METRIC", |line| line.metric);
+        for (heading, figure) in GAUGE_COLUMNS {
+            table = table.right(heading, |line| line.figures.gauge.as_ref().and_then(figure)).if_known();
+        }
+        let table = table
+            .right("INCREASE", |line| line.figures.counter.as_ref().and_then(|counter| counter.increase))
+            .if_known()
+            .right("RESETS", |line| line.figures.counter.as_ref().and_then(|counter| counter.resets))
+            .if_known()
+            .right("OBSERVED", |line| Share(line.figures.coverage))
+            .left("TREND", |line| line.figures.gauge.as_ref().map(|gauge| &gauge.trend))
+            .if_known();
+        answer.span.text().paragraph(answer.totals.table()).paragraph(table.or(NO_GPUS))
     }
 
     fn shrink(context: &Context, answer: &mut Answer, share: f64) -> bool {
@@ -157,5 +184,41 @@ fn gauge_figures(found: &Aggregate, previous_mean: Option<f64>, trend: trend::Tr
         approximate: found.approximate,
         previous_mean: previous_mean.map(Number::derived),
         trend: Trend { direction: trend.direction, per_hour: trend.per_hour.map(|rate| Number::significant(rate, 5)) },
+    }
+}
+
+type Figure = fn(&GaugeFigures) -> Option<Number>;
+
+const GAUGE_COLUMNS: [(&str, Figure); 7] = [
+    ("MIN", |gauge| gauge.min),
+    ("MEAN", |gauge| gauge.mean),
+    ("P50", |gauge| gauge.p50),
+    ("P95", |gauge| gauge.p95),
+    ("P99", |gauge| gauge.p99),
+    ("MAX", |gauge| gauge.max),
+    ("MEAN BEFORE", |gauge| gauge.previous_mean),
+];
+
+/// One metric of one GPU, in a table or CSV.
+#[derive(Serialize, JsonSchema)]
+struct Line<'a> {
+    #[serde(flatten)]
+    gpu: &'a GpuName,
+    metric: &'a str,
+    #[serde(flatten)]
+    figures: &'a Figures,
+}
+
+fn lines(answer: &Answer) -> Vec<Line<'_>> {
+    let rows = answer.gpus.items.iter();
+    rows.flat_map(|row| row.metrics.iter().map(|(metric, figures)| Line { gpu: &row.gpu, metric, figures })).collect()
+}
+
+impl Cell for Trend {
+    fn cell(&self) -> String {
+        match self.direction {
+            Direction::Rising | Direction::Falling => format!("{} {}/h", word(self.direction), self.per_hour.cell()),
+            Direction::Flat | Direction::Unknown => word(self.direction),
+        }
     }
 }

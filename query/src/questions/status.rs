@@ -1,12 +1,17 @@
+//! `status`: the state of the recorder itself, of each of its sources, and the catalogue of metrics.
+
 use std::collections::BTreeMap;
 
+use bytesize::ByteSize;
 use gpulore_model::{Extent, Metric, SourceHealth, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::context::Context;
+use crate::envelope::Envelope;
 use crate::number::Number;
-use crate::registry::Question;
+use crate::question::Question;
+use crate::render::{Cell, Csv, Exact, Table, Text, pairs};
 use crate::rows::{Rows, Wording};
 use crate::{Error, Recording};
 
@@ -15,31 +20,33 @@ pub(crate) struct Status;
 #[derive(Deserialize, JsonSchema)]
 pub(crate) struct Arguments {}
 
-#[derive(Serialize, JsonSchema)]
-pub(crate) struct Answer {
-    version: &'static str,
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Answer {
+    pub version: String,
     /// Whether samples are being stored now.
-    collecting: bool,
+    pub collecting: bool,
     /// Whether the answers come from a backend that many machines export to.
-    fleet: bool,
-    interval_seconds: Option<Number>,
-    oldest_sample_at: Option<Timestamp>,
-    newest_sample_at: Option<Timestamp>,
-    store_bytes: Option<u64>,
+    pub fleet: bool,
+    pub interval_seconds: Option<Number>,
+    pub oldest_sample_at: Option<Timestamp>,
+    pub newest_sample_at: Option<Timestamp>,
+    pub store_bytes: Option<u64>,
     /// Implausible values that were dropped since the collector started.
-    rejected_samples: Option<Number>,
+    pub rejected_samples: Option<Number>,
     /// Other running totals, such as `missed_ticks` and `export_lag_seconds`.
     #[serde(flatten)]
-    figures: BTreeMap<&'static str, Number>,
-    sources: Rows<SourceHealth>,
-    metrics: Vec<MetricRow>,
+    pub figures: BTreeMap<String, Number>,
+    pub sources: Rows<SourceHealth>,
+    pub metrics: Vec<MetricRow>,
 }
 
-#[derive(Serialize, JsonSchema)]
-struct MetricRow {
-    name: &'static str,
-    unit: &'static str,
-    description: &'static str,
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct MetricRow {
+    pub name: String,
+    pub unit: String,
+    pub description: String,
 }
 
 impl Question for Status {
@@ -49,6 +56,7 @@ impl Question for Status {
     const DESCRIPTION: &str = "The state of the recorder itself: whether it is collecting, how far back its history \
         goes, the health of each source, and the names and meanings of all metrics. Pick this when another answer is \
         empty or incomplete.";
+    const CSV: Option<fn(&Answer) -> Csv> = Some(|answer| Csv::of(&answer.sources.items));
 
     type Arguments = Arguments;
     type Answer = Answer;
@@ -76,14 +84,14 @@ impl Question for Status {
 
         let mut figures = BTreeMap::new();
         for (name, value) in engine.health.iter().flat_map(|part| part.figures()) {
-            figures.entry(name).or_insert(Number(0.0)).0 += value;
+            figures.entry(name.to_owned()).or_insert(Number(0.0)).0 += value;
         }
         let describe = |metric: &Metric| {
             let info = metric.info();
-            MetricRow { name: info.name, unit: info.unit, description: info.description }
+            MetricRow { name: info.name.into(), unit: info.unit.into(), description: info.description.into() }
         };
         Ok(Answer {
-            version: env!("CARGO_PKG_VERSION"),
+            version: env!("CARGO_PKG_VERSION").into(),
             collecting: interval_ms.is_some() && not_ready.is_none(),
             fleet: engine.recording == Recording::Fleet,
             interval_seconds: interval_ms.map(Number::seconds),
@@ -98,6 +106,28 @@ impl Question for Status {
             ),
             metrics: Metric::ALL.iter().map(describe).collect(),
         })
+    }
+
+    fn text(answer: &Envelope<Answer>) -> Text {
+        let facts = [
+            ("version", answer.version.cell()),
+            ("collecting", answer.collecting.cell()),
+            ("fleet", answer.fleet.cell()),
+            ("interval_seconds", answer.interval_seconds.map(Exact).cell()),
+            ("oldest_sample_at", answer.oldest_sample_at.cell()),
+            ("newest_sample_at", answer.newest_sample_at.cell()),
+            ("store_bytes", answer.store_bytes.map(|bytes| ByteSize(bytes).to_string()).cell()),
+            ("rejected_samples", answer.rejected_samples.map(Exact).cell()),
+        ];
+        let figures = answer.figures.iter().map(|(name, &figure)| {
+            let is_size = name.ends_with("_bytes");
+            (name.as_str(), if is_size { ByteSize(figure.0 as u64).to_string() } else { Exact(figure).cell() })
+        });
+        let sources = Table::of(&answer.sources.items)
+            .left("SOURCE", |source| &source.name)
+            .left("OK", |source| source.ok)
+            .left("DETAIL", |source| &source.detail);
+        Text::default().paragraph(pairs(facts.into_iter().chain(figures))).paragraph(sources.or(""))
     }
 
     fn shrink(context: &Context, answer: &mut Answer, share: f64) -> bool {

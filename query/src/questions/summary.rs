@@ -1,12 +1,16 @@
+//! `summary`: totals over the physical GPUs at one moment.
+
 use gpulore_model::{GpuStatus, Metric};
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::context::Context;
+use crate::envelope::Envelope;
 use crate::moment::{Instant, Moment, Sampled};
 use crate::number::{Number, whole};
-use crate::registry::Question;
+use crate::question::Question;
+use crate::render::{Cell, Exact, Text, UNKNOWN, pairs};
 
 const TOTALLED: [Metric; 6] = [
     Metric::GpuUtilization,
@@ -19,21 +23,22 @@ const TOTALLED: [Metric; 6] = [
 
 pub(crate) struct Summary;
 
-#[derive(Serialize, JsonSchema)]
-pub(crate) struct Answer {
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Answer {
     #[serde(flatten)]
-    sampled: Sampled,
+    pub sampled: Sampled,
     /// Physical GPUs, whatever their status.
-    device_count: usize,
+    pub device_count: usize,
     /// Those that the figures cover.
-    ok_count: usize,
-    avg_gpu_utilization: Option<Number>,
+    pub ok_count: usize,
+    pub avg_gpu_utilization: Option<Number>,
     /// Activity of the memory bus, not how full memory is.
-    avg_memory_utilization: Option<Number>,
-    total_memory_used_mib: Option<i64>,
-    total_memory_total_mib: Option<i64>,
-    max_temperature_celsius: Option<i64>,
-    total_power_draw_watts: Option<i64>,
+    pub avg_memory_utilization: Option<Number>,
+    pub total_memory_used_mib: Option<i64>,
+    pub total_memory_total_mib: Option<i64>,
+    pub max_temperature_celsius: Option<i64>,
+    pub total_power_draw_watts: Option<i64>,
 }
 
 impl Question for Summary {
@@ -76,4 +81,20 @@ impl Question for Summary {
             total_power_draw_watts: total(Metric::PowerDraw),
         })
     }
+
+    fn text(answer: &Envelope<Answer>) -> Text {
+        answer.sampled.text().paragraph(pairs([
+            ("GPUs", format!("{}, of which {} observed", answer.device_count, answer.ok_count)),
+            ("mean utilization", with_unit(answer.avg_gpu_utilization.map(Exact), "%")),
+            ("mean memory bus activity", with_unit(answer.avg_memory_utilization.map(Exact), "%")),
+            ("memory used", with_unit(answer.total_memory_used_mib, " MiB")),
+            ("memory total", with_unit(answer.total_memory_total_mib, " MiB")),
+            ("highest temperature", with_unit(answer.max_temperature_celsius, " °C")),
+            ("power", with_unit(answer.total_power_draw_watts, " W")),
+        ]))
+    }
+}
+
+fn with_unit(value: Option<impl Cell>, unit: &str) -> String {
+    value.map_or(UNKNOWN.into(), |value| value.cell() + unit)
 }

@@ -1,3 +1,5 @@
+//! `usage`: GPU time and energy over a window, split among GPUs, hosts or owners so that the parts add up.
+
 use std::collections::{BTreeMap, HashMap};
 
 use gpulore_model::time::HOUR_MS;
@@ -7,9 +9,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::context::Context;
+use crate::energy;
+use crate::envelope::Envelope;
 use crate::number::Number;
 use crate::period::{Period, Scope, Span, series_of};
-use crate::registry::Question;
+use crate::question::Question;
+use crate::render::{Csv, Table, Text};
 use crate::rows::{GpuName, row_limit};
 
 const JOULES_PER_KWH: f64 = 3.6e6;
@@ -38,38 +43,41 @@ enum Sort {
     Energy,
 }
 
-#[derive(Serialize, JsonSchema)]
-pub(crate) struct Answer {
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Answer {
     #[serde(flatten)]
-    span: Span,
-    group_by: Grouping,
-    total: Figures,
+    pub span: Span,
+    pub group_by: Grouping,
+    pub total: Figures,
     /// Groups before the limit.
-    count: usize,
-    groups: Vec<Group>,
+    pub count: usize,
+    pub groups: Vec<Group>,
 }
 
-#[derive(Serialize, JsonSchema)]
-struct Group {
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Group {
     /// Null for what nobody held, `unknown` for an owner that is not known, `other` for the sum past the limit.
-    key: Option<String>,
+    pub key: Option<String>,
     #[serde(flatten)]
-    gpu: Option<GpuName>,
+    pub gpu: Option<GpuName>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pid: Option<u32>,
+    pub pid: Option<u32>,
     #[serde(flatten)]
-    figures: Figures,
+    pub figures: Figures,
 }
 
-#[derive(Serialize, JsonSchema)]
-struct Figures {
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Figures {
     /// Time with a compute process on the GPU.
-    held_gpu_hours: Option<Number>,
+    pub held_gpu_hours: Option<Number>,
     /// Utilization times time.
-    busy_gpu_hours: Option<Number>,
+    pub busy_gpu_hours: Option<Number>,
     /// Held minus busy.
-    idle_gpu_hours: Option<Number>,
-    energy_kwh: Option<Number>,
+    pub idle_gpu_hours: Option<Number>,
+    pub energy_kwh: Option<Number>,
     #[serde(skip)]
     amounts: Amounts,
 }
@@ -94,6 +102,7 @@ impl Question for Usage {
     const DESCRIPTION: &str = "GPU-hours held, busy and idle, and energy in kWh, over a window, grouped by GPU, host, \
         user, process, container, pod, namespace or Slurm job. Groups add up to the total. Pick this for accounting, \
         or sort by idle to learn who wasted GPUs.";
+    const CSV: Option<fn(&Answer) -> Csv> = Some(|answer| Csv::of(&answer.groups));
 
     type Arguments = Arguments;
     type Answer = Answer;
@@ -132,6 +141,21 @@ impl Question for Usage {
             answer.add_other(context, with_omitted(&rest));
         }
         Ok(answer)
+    }
+
+    fn text(answer: &Envelope<Answer>) -> Text {
+        let total = Group { key: Some("TOTAL".into()), gpu: None, pid: None, figures: answer.total.clone() };
+        let rows: Vec<&Group> = answer.groups.iter().chain([&total]).collect();
+        let table = Table::of(&rows)
+            .hosts(|group| group.gpu.as_ref()?.host.as_deref())
+            .left("GPU", |group| group.gpu.as_ref().and_then(GpuName::short))
+            .if_known()
+            .left("KEY", |group| group.key.as_deref().unwrap_or("(nobody)"))
+            .right("HELD GPU-h", |group| group.figures.held_gpu_hours)
+            .right("BUSY GPU-h", |group| group.figures.busy_gpu_hours)
+            .right("IDLE GPU-h", |group| group.figures.idle_gpu_hours)
+            .right("kWh", |group| group.figures.energy_kwh);
+        answer.span.text().paragraph(table.or(""))
     }
 
     fn shrink(context: &Context, answer: &mut Answer, share: f64) -> bool {
@@ -224,7 +248,7 @@ fn note_methods(context: &Context, period: &Period) -> Result<(), Error> {
         }
     };
     note_where(|[utilization, _, _]| !utilization, "Utilization is not known, so busy and idle time leave out");
-    note_where(|[_, energy, power]| !energy && power, "Energy was integrated from power, for want of a counter, on");
+    note_where(|[_, energy, power]| !energy && power, energy::FROM_POWER);
     note_where(|[_, energy, power]| !energy && !power, "Power is not known, so energy leaves out");
     Ok(())
 }

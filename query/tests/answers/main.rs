@@ -1,6 +1,7 @@
 //! Load this, expect that answer.
 #![allow(clippy::unwrap_used)]
 
+mod forms;
 mod hardware;
 mod jobs;
 mod node;

@@ -40,6 +40,17 @@ fn a_counter_has_an_increase_through_its_reset() {
     assert_eq!(*found, json!({"samples": 720, "coverage": 1, "increase": 2 * 3590 + 5, "resets": 1}));
 }
 
+#[test]
+fn energy_without_a_counter_is_integrated_from_power_and_never_across_a_gap() {
+    let node = one_gpu(|second| if (600..1200).contains(&second) { Moment::default() } else { free() }).load();
+    let answer = node.ask("stats", json!({"metrics": "energy_joules", "window": "2h"}));
+    let joules = &answer["gpus"][0]["metrics"]["energy_joules"]["increase"];
+    assert_eq!(*joules, 70 * (2 * HOUR - 600));
+    assert!(noted(&answer, "integrated from power") && !noted(&answer, "want of samples"), "{answer}");
+    let kwh = node.ask("usage", json!({"window": "2h"}))["total"]["energy_kwh"].as_f64().unwrap();
+    crate::assert_near(joules, kwh * 3.6e6, 1e-4);
+}
+
 /// Eight GPUs of noise, with one short spike on GPU 5 and hundreds of processes on GPU 0.
 fn crowded() -> Node {
     let mut node = Node::new(3 * HOUR, 10);

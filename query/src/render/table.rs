@@ -1,13 +1,12 @@
 //! Aligned columns.
 
 use comfy_table::{CellAlignment, presets};
-use serde_json::Value;
 
-use super::cell::{UNKNOWN, rounded, text};
+use super::cell::{Cell, UNKNOWN};
 
 /// Built column by column from an answer's rows.
-pub struct Table<'a> {
-    rows: &'a [Value],
+pub(crate) struct Table<'a, R> {
+    rows: &'a [R],
     columns: Vec<Column>,
 }
 
@@ -17,28 +16,23 @@ struct Column {
     cells: Vec<String>,
 }
 
-impl<'a> Table<'a> {
-    /// Begins with the host, where the rows have several.
-    pub fn of(rows: &'a [Value]) -> Self {
-        let mut hosts = rows.iter().map(|row| &row["host"]).filter(|host| !host.is_null());
-        let has_several = hosts.next().is_some_and(|first| hosts.any(|host| host != first));
-        let table = Self { rows, columns: Vec::new() };
-        if has_several { table.text("HOST", "host") } else { table }
+impl<'a, R> Table<'a, R> {
+    pub fn of(rows: &'a [R]) -> Self {
+        Self { rows, columns: Vec::new() }
     }
 
-    pub fn text(self, heading: &'static str, field: &str) -> Self {
-        self.with(heading, |row| text(&row[field]))
+    /// A column of hosts, if the rows have several.
+    pub fn hosts(self, host: impl Fn(&'a R) -> Option<&'a str>) -> Self {
+        let mut hosts = self.rows.iter().filter_map(&host);
+        let has_several = hosts.next().is_some_and(|first| hosts.any(|other| other != first));
+        if has_several { self.left("HOST", &host) } else { self }
     }
 
-    pub fn number(self, heading: &'static str, field: &str) -> Self {
-        self.right(heading, |row| rounded(&row[field]))
-    }
-
-    pub fn with(self, heading: &'static str, cell: impl Fn(&Value) -> String) -> Self {
+    pub fn left<C: Cell>(self, heading: &'static str, cell: impl Fn(&'a R) -> C) -> Self {
         self.add(heading, CellAlignment::Left, cell)
     }
 
-    pub fn right(self, heading: &'static str, cell: impl Fn(&Value) -> String) -> Self {
+    pub fn right<C: Cell>(self, heading: &'static str, cell: impl Fn(&'a R) -> C) -> Self {
         self.add(heading, CellAlignment::Right, cell)
     }
 
@@ -48,8 +42,8 @@ impl<'a> Table<'a> {
         self
     }
 
-    fn add(mut self, heading: &'static str, alignment: CellAlignment, cell: impl Fn(&Value) -> String) -> Self {
-        self.columns.push(Column { heading, alignment, cells: self.rows.iter().map(cell).collect() });
+    fn add<C: Cell>(mut self, heading: &'static str, alignment: CellAlignment, cell: impl Fn(&'a R) -> C) -> Self {
+        self.columns.push(Column { heading, alignment, cells: self.rows.iter().map(|row| cell(row).cell()).collect() });
         self
     }
 
@@ -66,11 +60,8 @@ impl<'a> Table<'a> {
 }
 
 /// A name and a value a line.
-pub fn pairs<'a>(pairs: impl IntoIterator<Item = (&'a str, String)>) -> String {
-    aligned(
-        pairs.into_iter().map(|(name, value)| vec![text(&name.into()), value]),
-        [CellAlignment::Left; 2].into_iter(),
-    )
+pub(crate) fn pairs<'a>(pairs: impl IntoIterator<Item = (&'a str, String)>) -> String {
+    aligned(pairs.into_iter().map(|(name, value)| vec![name.cell(), value]), [CellAlignment::Left; 2].into_iter())
 }
 
 fn aligned(rows: impl Iterator<Item = Vec<String>>, alignments: impl Iterator<Item = CellAlignment>) -> String {
