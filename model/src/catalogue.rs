@@ -75,7 +75,7 @@ catalogue! {
         otel "hw.temperature" "Cel" x 1.0 {"hw.sensor_location" = "memory"},
         smi ["temperature.memory"];
     8 PowerDraw "power_draw_watts" Gauge "watts" x 1000 in 0..=5000,
-        "Power that the board draws",
+        "Power that the board draws; a mean over 1 s on GPUs after the A100",
         otel "hw.power" "W" x 1.0 {"hw.type" = "gpu"} max "gpulore.gpu.power.max",
         smi ["power.draw", "power.draw.average", "power.draw.instant"];
     9 PowerLimit "power_limit_watts" Gauge "watts" x 1000 in 1..=5000,
@@ -211,7 +211,7 @@ catalogue! {
         otel "gpulore.gpu.pcie.width" "{lane}" x 1.0 {},
         smi ["pcie.link.width.current"];
     42 PcieWidthMax "pcie_max_width_lanes" Gauge "lanes" x 1 in 1..=32,
-        "Most PCIe lanes of this GPU in this slot",
+        "Most PCIe lanes that the GPU can use; its slot may have fewer",
         otel "gpulore.gpu.pcie.width.limit" "{lane}" x 1.0 {},
         smi ["pcie.link.width.max"];
     43 PcieReplays "pcie_replays" Counter "count" x 1 in 0..=4_000_000_000,
@@ -234,4 +234,25 @@ catalogue! {
         "Processes on the GPU; where it has no sample, the list was not read",
         otel "gpulore.gpu.processes" "{process}" x 1.0 {},
         smi [];
+    48 RecoveryAction "recovery_action" Gauge "state" x 1 in 0..=255,
+        "What the driver asks for: 0 nothing, 1 a GPU reset, 2 a reboot, 3 a stop to peer traffic, 4 a drain and reset",
+        otel "gpulore.gpu.recovery_action" "{action}" x 1.0 {},
+        smi ["gpu_recovery_action"];
+    49 PowerInstant "power_instant_watts" Gauge "watts" x 1000 in 0..=5000,
+        "Power that the board draws at the moment of the reading",
+        otel "gpulore.gpu.power.instant" "W" x 1.0 {},
+        smi [];
+    50 ProcessListPartial "process_list_partial" Gauge "flag" x 1 in 0..=1,
+        "1 while the process list may leave processes out, as in a container",
+        otel "gpulore.gpu.processes.partial" "{flag}" x 1.0 {},
+        smi [];
+}
+
+impl Metric {
+    /// As [`Metric::is_plausible`], on a GPU with this power limit. Both are in native units.
+    pub fn is_plausible_at_limit(self, native: i64, power_limit: Option<i64>) -> bool {
+        // A board passes its limit for moments, and one with a very low limit cannot get down to it.
+        let most_power = power_limit.map_or(i64::MAX, |limit| limit.saturating_mul(2).saturating_add(100_000));
+        self.is_plausible(native) && (native <= most_power || !matches!(self, Self::PowerDraw | Self::PowerInstant))
+    }
 }

@@ -17,6 +17,7 @@ mod record;
 pub mod text;
 pub mod time;
 mod usage;
+pub mod xid;
 
 pub use access::{Access, GpuFilter};
 pub use catalogue::Metric;

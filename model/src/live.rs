@@ -131,6 +131,8 @@ impl SourceHealth {
     /// NVML's own event stream, which diagnosis needs for XIDs unless the kernel log can be read.
     pub const NVML_EVENTS: &str = "nvml_events";
     pub const KERNEL_LOG: &str = "kernel_log";
+    /// Not ok while lookups of process owners are blocked, or the proc root cannot be read.
+    pub const OWNERS: &str = "owners";
 
     pub fn new(name: impl Into<String>, ok: bool, detail: impl Into<String>) -> Self {
         Self { name: name.into(), ok, detail: detail.into() }
