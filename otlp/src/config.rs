@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gpulore_model::text::quoted;
+use gpulore_model::text::{quoted, read_small_file};
 use percent_encoding::percent_decode_str;
 use reqwest::Url;
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
@@ -83,8 +83,8 @@ impl Var {
     }
 
     fn file(&self) -> Result<Vec<u8>, ConfigError> {
-        let pem = std::fs::read_to_string(&self.value)
-            .map_err(|error| self.wrong(format!("names {}, which cannot be read: {error}", quoted(&self.value))))?;
+        let pem = read_small_file(self.value.as_ref())
+            .map_err(|why| self.wrong(format!("names a file that cannot be used: {why}")))?;
         let start = pem.find("-----BEGIN").ok_or_else(|| self.wrong("must name a PEM file"))?;
         Ok(pem[start..].into())
     }

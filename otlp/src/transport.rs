@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use flate2::{Compression, write::GzEncoder};
 use gpulore_model::text::{inert, root_cause};
 use opentelemetry_proto::tonic::collector::metrics::v1::{
-    ExportMetricsServiceResponse, metrics_service_client::MetricsServiceClient,
+    ExportMetricsPartialSuccess, ExportMetricsServiceResponse, metrics_service_client::MetricsServiceClient,
 };
 use opentelemetry_proto::tonic::collector::trace::v1::trace_service_client::TraceServiceClient;
 use prost::Message;
@@ -30,16 +30,27 @@ pub enum Outcome {
         rejected: u64,
         why: String,
     },
-    /// The specification asks for another try.
+    /// The points are not at fault: an outage, a rate limit, credentials, or an answer from something else.
     Retry {
         after: Option<Duration>,
         why: String,
     },
-    TooLarge(String),
-    /// These points will never be taken.
-    Invalid(String),
-    /// Not to be retried, says the specification, but the cause may be an outage or an expired token.
-    Doubtful(String),
+    Refused(Refusal),
+}
+
+/// The points may be at fault.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Refusal {
+    pub kind: RefusalKind,
+    pub why: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RefusalKind {
+    TooLarge,
+    Invalid,
+    /// Usually an outage, but some versions of Prometheus answer so to a point that is too old.
+    ServerError,
 }
 
 enum Client {
@@ -134,23 +145,54 @@ async fn post(client: &reqwest::Client, target: &Target, payload: Payload) -> Ou
         Err(error) => return Outcome::Retry { after: None, why: root_cause(&error.without_url()) },
     };
     let mut answer = Vec::new();
-    while answer.len() < MAX_ANSWER_BYTES
-        && let Ok(Some(chunk)) = response.chunk().await
-    {
-        answer.extend(chunk);
+    while answer.len() < MAX_ANSWER_BYTES {
+        match response.chunk().await {
+            Ok(Some(chunk)) => answer.extend(chunk),
+            Ok(None) => break,
+            Err(error) => return Outcome::Retry { after: None, why: root_cause(&error.without_url()) },
+        }
     }
     let status = response.status();
     if status.is_success() {
-        return accepted(ExportMetricsServiceResponse::decode(&*answer).unwrap_or_default());
+        let media_type = response.headers().get(CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default();
+        return acknowledgement(media_type, &answer).map(accepted).unwrap_or_else(|| {
+            let what = format!("HTTP {status}, but not as an OTLP backend answers (a proxy's sign-in page?)");
+            Outcome::Retry { after: None, why: reason(&what, media_type) }
+        });
     }
     let said = RpcStatus::decode(&*answer).map_or_else(|_| String::from_utf8_lossy(&answer).into(), |rpc| rpc.message);
     let why = reason(&format!("HTTP {status}"), &said);
-    match status.as_u16() {
-        429 | 502..=504 => Outcome::Retry { after: retry_after(&response), why },
-        413 => Outcome::TooLarge(why),
-        400 | 409 | 422 => Outcome::Invalid(why),
-        _ => Outcome::Doubtful(why),
+    let after = retry_after(&response);
+    let kind = match status.as_u16() {
+        413 => RefusalKind::TooLarge,
+        400 | 409 | 422 if after.is_none() => RefusalKind::Invalid,
+        500 if after.is_none() => RefusalKind::ServerError,
+        _ => return Outcome::Retry { after, why },
+    };
+    Outcome::Refused(Refusal { kind, why })
+}
+
+/// What the body of a successful reply says, if it comes from a backend. Some answer in JSON, or with a bare OK.
+fn acknowledgement(media_type: &str, body: &[u8]) -> Option<ExportMetricsPartialSuccess> {
+    if [&b""[..], b"ok", b"\"ok\""].iter().any(|word| body.trim_ascii().eq_ignore_ascii_case(word)) {
+        return Some(ExportMetricsPartialSuccess::default());
     }
+    if let Ok(serde_json::Value::Object(fields)) = serde_json::from_slice(body) {
+        let is_partial_success = |name: &String| name == "partialSuccess" || name == "partial_success";
+        let partial = fields.values().next().cloned().unwrap_or_default();
+        let field = |names: [&str; 2]| names.into_iter().find_map(|name| partial.get(name));
+        let rejected = field(["rejectedDataPoints", "rejected_data_points"]);
+        let message = field(["errorMessage", "error_message"]).and_then(|message| message.as_str());
+        return fields.keys().all(is_partial_success).then(|| ExportMetricsPartialSuccess {
+            rejected_data_points: rejected
+                .and_then(|count| count.as_i64().or_else(|| count.as_str()?.parse().ok()))
+                .unwrap_or(0),
+            error_message: message.unwrap_or_default().into(),
+        });
+    }
+    // Text can pass for protobuf, whose decoder skips fields that it does not know.
+    let response = ExportMetricsServiceResponse::decode(body).ok().filter(|_| !media_type.starts_with("text/"))?;
+    response.partial_success.or_else(|| media_type.contains("protobuf").then(Default::default))
 }
 
 fn gzip(body: &[u8]) -> std::io::Result<Vec<u8>> {
@@ -180,7 +222,7 @@ async fn call(channel: Channel, target: &Target, payload: Payload) -> Outcome {
         Payload::Metrics(metrics) => export!(MetricsServiceClient, metrics).map(tonic::Response::into_inner),
         Payload::Traces(traces) => export!(TraceServiceClient, traces).map(|_| Default::default()),
     };
-    answer.map_or_else(|status| refused(&status), accepted)
+    answer.map_or_else(|status| refused(&status), |response| accepted(response.partial_success.unwrap_or_default()))
 }
 
 fn refused(status: &tonic::Status) -> Outcome {
@@ -188,23 +230,17 @@ fn refused(status: &tonic::Status) -> Outcome {
     let why = broken.map_or_else(|| reason(&format!("gRPC {:?}", status.code()), status.message()), root_cause);
     let after = RetryInfo::delay_in(status.details());
     let too_large = ["larger than", "too large"].iter().any(|words| status.message().contains(words));
-    match status.code() {
-        _ if broken.is_some() => Outcome::Retry { after, why },
-        Code::ResourceExhausted | Code::OutOfRange if too_large && after.is_none() => Outcome::TooLarge(why),
-        Code::ResourceExhausted if after.is_some() => Outcome::Retry { after, why },
-        Code::Cancelled
-        | Code::DeadlineExceeded
-        | Code::Aborted
-        | Code::OutOfRange
-        | Code::Unavailable
-        | Code::DataLoss => Outcome::Retry { after, why },
-        Code::InvalidArgument => Outcome::Invalid(why),
-        _ => Outcome::Doubtful(why),
-    }
+    let kind = match status.code() {
+        _ if broken.is_some() || after.is_some() => return Outcome::Retry { after, why },
+        Code::ResourceExhausted | Code::OutOfRange if too_large => RefusalKind::TooLarge,
+        Code::InvalidArgument | Code::AlreadyExists => RefusalKind::Invalid,
+        Code::Internal | Code::Unknown => RefusalKind::ServerError,
+        _ => return Outcome::Retry { after, why },
+    };
+    Outcome::Refused(Refusal { kind, why })
 }
 
-fn accepted(response: ExportMetricsServiceResponse) -> Outcome {
-    let partial = response.partial_success.unwrap_or_default();
+fn accepted(partial: ExportMetricsPartialSuccess) -> Outcome {
     let rejected = partial.rejected_data_points.try_into().unwrap_or(0);
     Outcome::Accepted { rejected, why: reason("partial success", &partial.error_message) }
 }
@@ -213,4 +249,27 @@ fn accepted(response: ExportMetricsServiceResponse) -> Outcome {
 fn reason(what: &str, said: &str) -> String {
     let said: String = said.trim().chars().take(MAX_REASON_CHARS).collect();
     if said.is_empty() { what.into() } else { format!("{what}: {}", inert(&said)) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_backends_answer_is_an_acknowledgement() {
+        let rejected = |media_type, body: &[u8]| acknowledgement(media_type, body).map(|it| it.rejected_data_points);
+        assert_eq!(rejected("text/html", b""), Some(0));
+        assert_eq!(rejected("application/json", b"\"OK\""), Some(0));
+        assert_eq!(rejected("application/json", b"{}"), Some(0));
+        assert_eq!(rejected("application/json", br#"{"partialSuccess": {"rejectedDataPoints": "3"}}"#), Some(3));
+        assert_eq!(rejected("application/x-protobuf", b"\x0a\x00"), Some(0));
+        assert_eq!(rejected("", b"\x0a\x02\x08\x07"), Some(7));
+
+        assert_eq!(rejected("application/json", br#"{"error": "login_required"}"#), None);
+        for media_type in ["text/html", "", "application/x-protobuf"] {
+            assert_eq!(rejected(media_type, b"<!doctype html><title>Sign in</title>"), None);
+        }
+        // A varint in field 13, to a protobuf decoder.
+        assert_eq!([rejected("text/plain", b"hi"), rejected("", b"hi")], [None, None]);
+    }
 }

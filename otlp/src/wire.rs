@@ -23,11 +23,7 @@ pub enum Payload {
 }
 
 impl Payload {
-    /// Without points it is the empty request, which asks whether the backend takes anything at all.
-    pub fn metrics(resource: &[(String, String)], points: &[Point]) -> Self {
-        if points.is_empty() {
-            return Self::Metrics(ExportMetricsServiceRequest::default());
-        }
+    pub fn metrics(resource: &[(String, String)], points: &[&Point]) -> Self {
         let mut by_name: BTreeMap<&str, (Instrument, Vec<NumberDataPoint>)> = BTreeMap::new();
         for point in points {
             let instrument = point.series.instrument;

@@ -1,103 +1,80 @@
-//! Gets points to the backend: how many go in a request, and what follows each answer.
+//! Gets points to the backend in batches, and tells a backend that refuses some points from one that is down.
+//!
+//! A refusal alone proves nothing: a gateway in trouble refuses everything. So a refused batch is kept and sent again
+//! for as long as a probe is refused too. Only once probes are taken is the batch split, by `split`.
 
-use std::sync::Arc;
-use std::time::Duration;
+use gpulore_model::Timestamp;
 
-use super::{Progress, Stopped, Stopping};
+use super::horizon::Horizon;
+use super::progress::Stopped;
+use super::sender::Sender;
+use super::split::{RefusedSeries, Splitter, up_point};
 use crate::series::Point;
-use crate::transport::{Outcome, Transport};
-use crate::wire::Payload;
+use crate::transport::RefusalKind;
 
 /// Before compression. A gRPC server takes 4 MiB by default, and nginx 1 MiB.
 const MAX_REQUEST_BYTES: usize = 1_000_000;
-const FIRST_BACKOFF: Duration = Duration::from_secs(1);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
-const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
-/// How often points may fail between empty requests that succeed, before they are taken to be the cause.
-const MAX_DOUBTS: u32 = 3;
+/// How many rounds a server error must last, while probes are taken, before the points are suspected.
+const SERVER_ERROR_ROUNDS: u32 = 6;
 
 pub struct Delivery {
-    transport: Transport,
-    resource: Vec<(String, String)>,
-    interval: Duration,
-    progress: Arc<Progress>,
-    stopping: Stopping,
+    sender: Sender,
     /// Shrinks to what the backend takes.
     request_bytes: usize,
-    /// Failures since the last points were dealt with.
-    failures: u32,
+    /// `Some` from the first batch that is split until one is taken whole.
+    refused_series: Option<RefusedSeries>,
 }
 
 impl Delivery {
-    pub fn new(
-        transport: Transport,
-        resource: Vec<(String, String)>,
-        interval: Duration,
-        progress: Arc<Progress>,
-        stopping: Stopping,
-    ) -> Self {
-        Self { transport, resource, interval, progress, stopping, request_bytes: MAX_REQUEST_BYTES, failures: 0 }
+    pub fn new(sender: Sender) -> Self {
+        Self { sender, request_bytes: MAX_REQUEST_BYTES, refused_series: None }
     }
 
     /// Tries until the backend has taken or refused the first few of `points`, and returns how many those are.
-    pub async fn deliver_some(&mut self, points: &[Point]) -> Result<usize, Stopped> {
-        let mut doubts = 0;
-        self.failures = 0;
+    pub async fn deliver_some(&mut self, points: &[Point], horizon: &mut Horizon) -> Result<usize, Stopped> {
+        let refused_before = self.sender.progress.refused_points();
+        let mut rounds = 0;
+        self.sender.pauses = 0;
         loop {
-            let batch = &points[..fitting(points, self.request_bytes)];
-            let count = batch.len() as u64;
-            match self.send(batch).await {
-                Outcome::Accepted { rejected: 0, .. } => self.progress.succeed(),
-                Outcome::Accepted { rejected, why } => self.progress.refuse(rejected.min(count), why),
-                Outcome::TooLarge(_) if count > 1 => {
-                    self.request_bytes = batch.iter().map(|point| point.series.point_bytes).sum::<usize>() / 2;
+            let batch: Vec<&Point> = points[..fitting(points, self.request_bytes)].iter().collect();
+            let Some(refusal) = self.sender.send(&batch).await? else {
+                return Ok(self.taken_whole(&batch, refused_before));
+            };
+            if refusal.kind == RefusalKind::TooLarge {
+                // A backend that finds one point too large says nothing about sizes.
+                let half = batch.iter().map(|point| point.series.point_bytes).sum::<usize>() / 2;
+                if batch.len() > 1 {
+                    self.request_bytes = half;
                     continue;
                 }
-                Outcome::Invalid(why) => self.progress.refuse(count, why),
-                Outcome::Retry { after, why } => {
-                    self.back_off(why, after).await?;
-                    continue;
-                }
-                // A backend that finds one point too large takes none, which is an outage like any other.
-                Outcome::Doubtful(why) | Outcome::TooLarge(why) => {
-                    self.request_bytes = if count > 1 { self.request_bytes } else { MAX_REQUEST_BYTES };
-                    doubts = if self.await_the_backend(why.clone()).await? { doubts + 1 } else { 0 };
-                    if doubts < MAX_DOUBTS {
-                        continue;
-                    }
-                    self.progress.refuse(count, why);
-                }
+                self.request_bytes = MAX_REQUEST_BYTES;
             }
-            return Ok(batch.len());
+            if self.sender.probe(horizon.present(), up_point(&batch, Timestamp::EPOCH)).await {
+                // The outage may have ended just before the probe.
+                if self.sender.send(&batch).await?.is_none() {
+                    return Ok(self.taken_whole(&batch, refused_before));
+                }
+                rounds += 1;
+                let is_settled = refusal.kind == RefusalKind::Invalid || self.refused_series.is_some();
+                if is_settled || rounds == SERVER_ERROR_ROUNDS {
+                    let refused_series = self.refused_series.get_or_insert_default();
+                    Splitter::new(&mut self.sender, horizon, refused_series, &batch).run().await?;
+                    return Ok(batch.len());
+                }
+            } else {
+                rounds = 0;
+                self.refused_series = None;
+            }
+            self.sender.back_off(refusal.why, None).await?;
         }
     }
 
-    async fn send(&mut self, points: &[Point]) -> Outcome {
-        self.transport.send(Payload::metrics(&self.resource, points)).await
-    }
-
-    /// Pauses until an empty request succeeds. Returns whether the first one did.
-    async fn await_the_backend(&mut self, why: String) -> Result<bool, Stopped> {
-        self.back_off(why, None).await?;
-        let mut at_once = true;
-        loop {
-            match self.send(&[]).await {
-                // A backend that calls an empty request invalid has at least read it.
-                Outcome::Accepted { .. } | Outcome::Invalid(_) => return Ok(at_once),
-                Outcome::Retry { after, why } => self.back_off(why, after).await?,
-                Outcome::Doubtful(why) | Outcome::TooLarge(why) => self.back_off(why, None).await?,
-            }
-            at_once = false;
+    fn taken_whole(&mut self, batch: &[&Point], refused_before: u64) -> usize {
+        self.refused_series = None;
+        if self.sender.progress.refused_points() == refused_before {
+            self.sender.progress.succeed();
         }
-    }
-
-    async fn back_off(&mut self, why: String, asked_for: Option<Duration>) -> Result<(), Stopped> {
-        self.progress.fail(why);
-        let doubled = FIRST_BACKOFF.min(self.interval) * (1 << self.failures.min(5));
-        self.failures = self.failures.saturating_add(1);
-        // The jitter keeps a fleet from coming back all at once.
-        let own = doubled.min(LONGEST_BACKOFF).min(4 * self.interval).mul_f64(0.5 + fastrand::f64() / 2.0);
-        self.stopping.sleep(own.max(asked_for.unwrap_or_default().min(LONGEST_RETRY_AFTER))).await
+        batch.len()
     }
 }
 

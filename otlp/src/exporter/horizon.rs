@@ -15,10 +15,24 @@ const LONGEST_REST_MS: i64 = 300 * DAY_MS;
 
 pub struct Horizon {
     clock: Arc<dyn Clock>,
-    /// The last reading of the wall clock that was believed, and the time since boot then.
-    trusted: (Timestamp, Duration),
+    trusted: Trusted,
     /// Where the cursor stood when the clock last fell behind it, as one does that starts in 1970.
     pub left_at: Option<Timestamp>,
+}
+
+/// The last reading of the wall clock that was believed.
+struct Trusted {
+    at: Timestamp,
+    since_boot: Duration,
+}
+
+struct Reading {
+    now: Timestamp,
+    since_boot: Duration,
+    /// Since the trusted reading.
+    passed_ms: i64,
+    /// Of where the clock would be by now, had it not stepped.
+    ahead_ms: i64,
 }
 
 #[derive(Default)]
@@ -29,32 +43,60 @@ pub struct View {
     pub stepped_at: Option<Timestamp>,
     /// Where export must go on, if not from the cursor.
     pub new_cursor: Option<Timestamp>,
+    /// How much that leaves behind, of the time before the clock stepped.
+    pub abandoned_ms: i64,
 }
 
 impl Horizon {
     pub fn new(clock: Arc<dyn Clock>, cursor: Timestamp, left_at: Option<Timestamp>) -> Self {
         let believed = Some(clock.now()).filter(|&now| now - cursor <= LONGEST_REST_MS).unwrap_or(cursor);
-        Self { trusted: (believed, clock.since_boot()), clock, left_at }
+        Self { trusted: Trusted { at: believed, since_boot: clock.since_boot() }, clock, left_at }
+    }
+
+    /// The time to stamp a probe with. It also keeps watch on the clock while a batch waits out an outage.
+    pub fn present(&mut self) -> Timestamp {
+        let reading = self.read();
+        if reading.ahead_ms.abs() <= LEAP_MS {
+            self.trusted = Trusted { at: reading.now, since_boot: reading.since_boot };
+        }
+        if self.distrusts(&reading) { reading.now - reading.ahead_ms } else { reading.now }
+    }
+
+    fn read(&self) -> Reading {
+        let now = self.clock.now();
+        let since_boot = self.clock.since_boot();
+        let passed_ms = since_boot.saturating_sub(self.trusted.since_boot).as_millis() as i64;
+        Reading { now, since_boot, passed_ms, ahead_ms: now - (self.trusted.at + passed_ms) }
+    }
+
+    /// Whether the clock has leapt back to where it was before it fell behind.
+    fn has_returned(&self, reading: &Reading) -> bool {
+        let is_near = |left_at| (-LEAP_MS..LONGEST_REST_MS).contains(&(reading.now - left_at));
+        reading.ahead_ms > LEAP_MS && self.left_at.is_some_and(is_near)
+    }
+
+    fn distrusts(&self, reading: &Reading) -> bool {
+        reading.ahead_ms > LEAP_MS && reading.passed_ms < HOLD_MS && !self.has_returned(reading)
     }
 
     pub fn look(&mut self, cursor: Timestamp) -> View {
-        let (now, since_boot) = (self.clock.now(), self.clock.since_boot());
-        let passed_ms = since_boot.saturating_sub(self.trusted.1).as_millis() as i64;
-        let ahead_ms = now - (self.trusted.0 + passed_ms);
+        let reading = self.read();
+        let Reading { now, since_boot, passed_ms, ahead_ms } = reading;
         self.left_at.take_if(|left_at| *left_at <= cursor);
-        let is_back =
-            |left_at: &mut Timestamp| ahead_ms > LEAP_MS && (-LEAP_MS..LONGEST_REST_MS).contains(&(now - *left_at));
-        let mut new_cursor = self.left_at.take_if(is_back).map(|left_at| left_at.max(cursor));
-        if ahead_ms > LEAP_MS && passed_ms < HOLD_MS && new_cursor.is_none() {
-            let (ahead, hold) = (format_duration_ms(ahead_ms / 1000 * 1000), format_duration_ms(HOLD_MS));
+        if self.distrusts(&reading) {
+            let ahead = format_duration_ms(ahead_ms / 1000 * 1000);
+            let hold = format_duration_ms(HOLD_MS);
             let why = format!("the clock leapt {ahead} ahead; export waits for it to return, for {hold} at most");
-            return View { until: self.trusted.0, held_because: Some(why), ..View::default() };
+            return View { until: self.trusted.at, held_because: Some(why), ..View::default() };
         }
-        self.trusted = (now, since_boot);
+        let mut new_cursor = if self.has_returned(&reading) { self.left_at.take() } else { None };
+        self.trusted = Trusted { at: now, since_boot };
         let stepped_at = (ahead_ms.abs() > LEAP_MS).then(|| now - passed_ms);
         if cursor > now + LEAP_MS {
-            (self.left_at, new_cursor) = (Some(cursor), Some(stepped_at.unwrap_or(now)));
+            self.left_at = Some(cursor);
+            new_cursor = Some(stepped_at.unwrap_or(now));
         }
-        View { until: now, held_because: None, stepped_at, new_cursor }
+        let abandoned_ms = new_cursor.map_or(0, |_| (now - ahead_ms - cursor).max(0));
+        View { until: now, held_because: None, stepped_at, new_cursor, abandoned_ms }
     }
 }

@@ -1,27 +1,35 @@
-//! The push. The store is its queue: `backlog` reads on from a cursor, and `delivery` gets that to the backend.
+//! The OTLP push, on a thread of its own.
+//!
+//! The store is its queue. `backlog` reads the steps after a cursor, as far as `horizon` trusts the clock, and
+//! `delivery` gets their points to the backend. The cursor is kept in the store, and moves only past points that the
+//! backend has taken, or that `progress` has counted as lost.
 
 mod backlog;
 mod delivery;
 mod horizon;
+mod progress;
+mod sender;
+mod split;
 
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use gpulore_model::time::format_duration_ms;
-use gpulore_model::{Clock, Health, Memos, SourceHealth, Timestamp};
+use gpulore_model::{Health, Memos, SourceHealth, Timestamp};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use self::backlog::Backlog;
 use self::delivery::Delivery;
 use self::horizon::Horizon;
+pub use self::progress::{LAG_FIGURE, REFUSED_FIGURE};
+use self::progress::{Progress, StopSignal, Stopped};
+use self::sender::{INSTANCE_KEY, Sender};
 use crate::Sources;
 use crate::config::{ConfigError, Signal, Vars, from_process};
+use crate::series::Attributes;
 use crate::transport::{Transport, runtime};
 
-pub const LAG_FIGURE: &str = "export_lag_seconds";
-pub const REFUSED_FIGURE: &str = "export_refused_points";
 const CURSOR_MEMO: &str = "otlp.cursor";
 const BEGAN_MEMO: &str = "otlp.began";
 const LEFT_MEMO: &str = "otlp.left_at";
@@ -37,6 +45,15 @@ pub struct Exporter {
 }
 
 impl Exporter {
+    /// Finds what [`Self::from_env`] would refuse, without starting anything.
+    pub fn check_env() -> Result<(), ConfigError> {
+        let vars = Vars(&from_process);
+        let Some(target) = vars.target(Signal::Metrics)? else { return Ok(()) };
+        vars.resource(&[])?;
+        vars.export_interval()?;
+        Transport::new(target).map(drop)
+    }
+
     /// Starts the export on a thread of its own, if the standard variables switch it on.
     pub fn from_env(
         sources: Sources,
@@ -56,8 +73,10 @@ impl Exporter {
         let vars = Vars(lookup);
         let Some(target) = vars.target(Signal::Metrics)? else { return Ok(None) };
         // Machines that were cloned from one image share their id.
-        let resource = vars.resource(&[("service.instance.id", &format!("{}/{instance_id}", sources.host_name))])?;
-        let (interval, address, transport) = (vars.export_interval()?, target.address(), Transport::new(target)?);
+        let resource = vars.resource(&[(INSTANCE_KEY, &format!("{}/{instance_id}", sources.host_name))])?;
+        let interval = vars.export_interval()?;
+        let address = target.address();
+        let transport = Transport::new(target)?;
 
         let this_step = sources.clock.now().floor(sources.step_ms);
         let remembered = |key| memos.memo(key).and_then(|text| text.parse().ok()).map(Timestamp);
@@ -65,19 +84,28 @@ impl Exporter {
         memos.set_memo(BEGAN_MEMO, began.0.to_string());
         memos.set_memo(CURSOR_MEMO, cursor.0.to_string());
 
-        let state = Mutex::new(State { cursor, ..State::default() });
-        let progress = Arc::new(Progress { address, clock: sources.clock.clone(), state });
-        let (stop, stopping) = watch::channel(false);
+        let progress = Arc::new(Progress::new(address, sources.clock.clone(), cursor));
+        let (stop, stop_signal) = watch::channel(false);
+        let stop_signal = StopSignal(stop_signal);
+        let sender = Sender {
+            transport,
+            resource,
+            host: Attributes::of_host(&sources),
+            interval,
+            progress: progress.clone(),
+            stop: stop_signal.clone(),
+            pauses: 0,
+        };
         let mut worker = Worker {
             horizon: Horizon::new(sources.clock.clone(), cursor, remembered(LEFT_MEMO)),
             backlog: Backlog::new(sources, began.min(this_step), cursor),
-            delivery: Delivery::new(transport, resource, interval, progress.clone(), Stopping(stopping.clone())),
+            delivery: Delivery::new(sender),
             progress: progress.clone(),
             memos,
         };
         let runtime = runtime()?;
         let work = move || {
-            runtime.block_on(worker.run(interval, Stopping(stopping)));
+            runtime.block_on(worker.run(interval, stop_signal));
             // A name lookup may still hang.
             runtime.shutdown_background();
         };
@@ -97,79 +125,11 @@ impl Exporter {
 
 impl Health for Exporter {
     fn sources(&self) -> Vec<SourceHealth> {
-        let lag = format_duration_ms((self.progress.lag_seconds() as i64).max(1) * 1000);
-        let state = self.progress.state.lock();
-        let mut detail = format!("exporting to {}, {lag} behind", self.progress.address);
-        if state.refused > 0 {
-            detail += &format!("; the backend refused {} points", state.refused);
-        }
-        if let Some((at, error)) = &state.last_error {
-            detail += &format!("; last error, at {at}: {error}");
-        }
-        vec![SourceHealth::new("otlp", !state.failing, detail)]
+        self.progress.sources()
     }
 
     fn figures(&self) -> Vec<(&'static str, f64)> {
-        let refused = self.progress.state.lock().refused;
-        vec![(LAG_FIGURE, self.progress.lag_seconds()), (REFUSED_FIGURE, refused as f64)]
-    }
-}
-
-/// What the export's thread tells `status`.
-struct Progress {
-    address: String,
-    clock: Arc<dyn Clock>,
-    state: Mutex<State>,
-}
-
-#[derive(Default)]
-struct State {
-    /// The backend has taken or refused every step up to here.
-    cursor: Timestamp,
-    refused: u64,
-    failing: bool,
-    last_error: Option<(Timestamp, String)>,
-}
-
-impl Progress {
-    fn lag_seconds(&self) -> f64 {
-        (self.clock.now() - self.state.lock().cursor).max(0) as f64 / 1000.0
-    }
-
-    /// Logs the first of a run of failures.
-    fn fail(&self, why: String) {
-        let mut state = self.state.lock();
-        if !std::mem::replace(&mut state.failing, true) {
-            tracing::warn!("OTLP export to {}: {why}", self.address);
-        }
-        state.last_error = Some((self.clock.now(), why));
-    }
-
-    fn refuse(&self, points: u64, why: String) {
-        self.state.lock().refused += points;
-        self.fail(why);
-    }
-
-    fn succeed(&self) {
-        if std::mem::take(&mut self.state.lock().failing) {
-            tracing::info!("OTLP export to {} works again", self.address);
-        }
-    }
-}
-
-/// Becomes true when the exporter is stopped or dropped.
-#[derive(Clone)]
-struct Stopping(watch::Receiver<bool>);
-
-struct Stopped;
-
-impl Stopping {
-    async fn wait(&mut self) {
-        let _ = self.0.wait_for(|&stop| stop).await;
-    }
-
-    async fn sleep(&mut self, duration: Duration) -> Result<(), Stopped> {
-        tokio::time::timeout(duration, self.wait()).await.map_or(Ok(()), |()| Err(Stopped))
+        self.progress.figures()
     }
 }
 
@@ -182,12 +142,12 @@ struct Worker {
 }
 
 impl Worker {
-    async fn run(&mut self, interval: Duration, mut stopping: Stopping) {
-        let mut deadline = stopping.clone();
+    async fn run(&mut self, interval: Duration, mut stop: StopSignal) {
+        let mut deadline = stop.clone();
         let rounds = async {
             loop {
                 self.catch_up(SETTLE_MS).await?;
-                if stopping.sleep(interval).await.is_err() {
+                if stop.sleep(interval).await.is_err() {
                     return self.catch_up(0).await;
                 }
             }
@@ -200,19 +160,22 @@ impl Worker {
 
     async fn catch_up(&mut self, settle_ms: i64) -> Result<(), Stopped> {
         loop {
-            let view = self.horizon.look(self.progress.state.lock().cursor);
+            let view = self.horizon.look(self.progress.cursor());
             if let Some(why) = view.held_because {
                 self.progress.fail(why);
             }
             if let Some(stepped_at) = view.stepped_at {
                 self.backlog.watch_from(stepped_at);
             }
+            if view.abandoned_ms > 0 {
+                self.progress.skip(view.abandoned_ms, "the clock stepped, and export goes on from its new time".into());
+            }
             if let Some(cursor) = view.new_cursor {
                 self.memos.set_memo(LEFT_MEMO, self.horizon.left_at.map(|at| at.0.to_string()).unwrap_or_default());
                 let cursor = self.backlog.restart_at(cursor);
                 self.move_cursor(cursor);
             }
-            let refused = self.progress.state.lock().refused;
+            let refused = self.progress.refused_points();
             let (points, end) = match self.backlog.next(view.until - settle_ms, refused) {
                 Ok(Some(stretch)) => stretch,
                 Ok(None) => return Ok(()),
@@ -223,7 +186,7 @@ impl Worker {
             };
             let mut rest = &points[..];
             while !rest.is_empty() {
-                let (done, left) = rest.split_at(self.delivery.deliver_some(rest).await?);
+                let (done, left) = rest.split_at(self.delivery.deliver_some(rest, &mut self.horizon).await?);
                 rest = left;
                 if let Some(whole_until) = self.backlog.whole_steps_until(done, left) {
                     self.move_cursor(whole_until);
@@ -237,6 +200,6 @@ impl Worker {
 
     fn move_cursor(&self, cursor: Timestamp) {
         self.memos.set_memo(CURSOR_MEMO, cursor.0.to_string());
-        self.progress.state.lock().cursor = cursor;
+        self.progress.move_cursor(cursor);
     }
 }

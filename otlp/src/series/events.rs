@@ -10,8 +10,6 @@ use super::{Attributes, Points, Subject};
 
 /// An event may be recorded, or a storm's count raised, this long after its own time.
 const LATE_MS: i64 = 15 * MINUTE_MS;
-/// The most events that one read takes, newest first.
-const MAX_EVENTS: usize = 10_000;
 const MAX_MESSAGE_CHARS: usize = 300;
 
 fn read(
@@ -21,7 +19,8 @@ fn read(
     kinds: Vec<EventKind>,
 ) -> Result<Vec<(Option<GpuId>, Event)>, ReadError> {
     let gpus = subjects.iter().map(|subject| subject.gpu.id).collect();
-    Ok(reader.events(&EventQuery { gpus, window, kinds, min_severity: Severity::Info, limit: MAX_EVENTS })?.items)
+    // Windows are short and storms are folded when they are recorded, so there is no need to leave any out.
+    Ok(reader.events(&EventQuery { gpus, window, kinds, min_severity: Severity::Info, limit: usize::MAX })?.items)
 }
 
 /// The start or the end of an event.

@@ -1,4 +1,4 @@
-//! Outages, refusals, restarts and wrong clocks.
+//! Outages, restarts and wrong clocks.
 
 use std::time::{Duration, Instant, SystemTime};
 
@@ -57,49 +57,6 @@ fn the_wait_that_the_backend_asks_for_is_kept() {
             });
         }
     });
-}
-
-#[test]
-fn an_outage_that_looks_permanent_pauses_export_until_an_empty_request_succeeds() {
-    for (grpc, code) in [(false, 500), (false, 401), (false, 403), (false, 404), (false, 302), (true, 16), (true, 8)] {
-        let (node, receiver) = (Node::with_backlog(60), Receiver::start(grpc, None));
-        receiver.answer(move |_| status(code));
-        let exporter = node.export_to(&receiver, &[]);
-        eventually(|| receiver.request_count() > 6);
-        assert!(receiver.requests()[1..].iter().all(|request| request.body.is_empty()), "{code}");
-        let source = exporter.sources().remove(0);
-        assert!(!source.ok && source.detail.contains("last error") && !source.detail.contains('\x1b'), "{source:?}");
-        assert_eq!(figure(&exporter, "export_lag_seconds"), 62.0);
-
-        receiver.answer(|_| Reply::Ok);
-        node.await_export(&exporter);
-        assert_eq!(stamps(&receiver, "hw.power"), every_step(4));
-        assert!(exporter.sources()[0].ok && figure(&exporter, "export_refused_points") == 0.0);
-    }
-}
-
-#[test]
-fn points_that_the_backend_will_never_take_are_counted_and_do_not_block_new_ones() {
-    for (grpc, code, tries) in [(false, 400, 1), (false, 500, 3), (true, 3, 1), (true, 13, 3)] {
-        let (node, receiver) = (Node::with_backlog(60), Receiver::start(grpc, None));
-        let is_old = |at_ms| at_ms <= START.0 + 60_000;
-        receiver.answer(
-            move |request| {
-                if request.points.iter().any(|point| is_old(point.at_ms)) { status(code) } else { Reply::Ok }
-            },
-        );
-        let exporter = node.export_to(&receiver, &[]);
-        node.await_export(&exporter);
-        node.run(15, 50);
-        node.await_export(&exporter);
-
-        let refused: Vec<_> = receiver.requests().into_iter().filter(|request| !request.was_accepted).collect();
-        let count = refused[0].points.len() as f64;
-        assert_eq!((refused.len(), figure(&exporter, "export_refused_points")), (tries, count), "{code}");
-        assert_eq!(stamps(&receiver, "hw.power"), [75]);
-        let told = receiver.accepted().into_iter().find(|point| point.name == "gpulore.export.refused_points");
-        assert_eq!(told.unwrap().value, count);
-    }
 }
 
 #[test]

@@ -5,5 +5,6 @@ mod delivery;
 mod exposition;
 mod node;
 mod receiver;
+mod refusals;
 mod series;
 mod transport;

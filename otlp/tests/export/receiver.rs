@@ -25,6 +25,8 @@ pub enum Reply {
     Partial(i64),
     /// An HTTP status or, over gRPC, a code; with headers.
     Status(u16, Vec<(&'static str, String)>),
+    /// 200, with a page in place of an acknowledgement.
+    SignInPage,
     Hang,
 }
 
@@ -52,6 +54,12 @@ pub struct Received {
     pub resource: BTreeMap<String, String>,
     pub points: Vec<Point>,
     pub was_accepted: bool,
+}
+
+impl Received {
+    pub fn is_probe(&self) -> bool {
+        self.points.iter().any(|point| point.name == "gpulore.export.probe")
+    }
 }
 
 type Script = Box<dyn FnMut(&Received) -> Reply + Send>;
@@ -115,9 +123,10 @@ impl Receiver {
         self.shared.received.lock().len()
     }
 
-    /// In the order of their arrival.
+    /// In the order of their arrival, without probes.
     pub fn accepted(&self) -> Vec<Point> {
-        self.requests().into_iter().filter(|request| request.was_accepted).flat_map(|request| request.points).collect()
+        let taken = self.requests().into_iter().filter(|request| request.was_accepted && !request.is_probe());
+        taken.flat_map(|request| request.points).collect()
     }
 }
 
@@ -162,6 +171,10 @@ async fn handle(request: Request<Incoming>, shared: Arc<Shared>, connection: usi
         Reply::Status(status, headers) => {
             code = Some(status);
             response = headers.into_iter().fold(response, |response, (name, value)| response.header(name, value));
+        }
+        Reply::SignInPage => {
+            let page = Full::from("<!doctype html><title>Sign in</title>").boxed();
+            return Ok(response.header("content-type", "text/html").body(page).unwrap());
         }
         Reply::Hang => std::future::pending().await,
     }
