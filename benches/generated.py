@@ -13,9 +13,9 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "suite"))
 
-from harness import ROOT, TARGET, Node
+from harness import BINARY, ROOT, TARGET, Node
 
-GENERATOR = TARGET / "release" / "examples" / "synthetic"
+GENERATOR = BINARY.parent / "examples" / "synthetic"
 GPUS = 8
 # With the hour in which a 7-day window begins.
 WEEK_HOURS = 7 * 24 + 1

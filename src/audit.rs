@@ -1,9 +1,10 @@
 //! A JSON line for every call, kept where the caller's answer cannot change it.
+//!
+//! Lines go to stderr, or with their answers to a file. A call is answered even if its line cannot be written;
+//! the line is then counted in `status`, and goes to stderr without its answer.
 
-use std::fs::{File, OpenOptions};
-use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+mod file;
+
 use std::time::Instant;
 
 use anyhow::Context;
@@ -11,8 +12,9 @@ use gpulore_api::Operation;
 use gpulore_model::text::is_inert;
 use gpulore_model::{Clock, SystemClock};
 use gpulore_query::{Call, Entry, Error};
-use serde_json::{Value, json};
+use serde_json::json;
 
+use self::file::AuditFile;
 use crate::logging;
 use crate::recorder::Role;
 use crate::settings::Settings;
@@ -21,8 +23,7 @@ use crate::settings::Settings;
 const MAX_ARGUMENT_BYTES: usize = 16 << 10;
 
 pub enum Audit {
-    /// Opened for each line, so that rotating it needs no signal.
-    File(PathBuf),
+    File(AuditFile),
     Stderr,
     Nowhere,
 }
@@ -32,8 +33,7 @@ impl Audit {
         let Some(path) = &settings.access.audit_log else {
             return Ok(if role == Role::OneCommand { Self::Nowhere } else { Self::Stderr });
         };
-        append_to(path).with_context(|| format!("cannot write --audit-log {}", path.display()))?;
-        Ok(Self::File(path.clone()))
+        AuditFile::open(path).map(Self::File).with_context(|| format!("cannot write --audit-log {}", path.display()))
     }
 
     pub fn question(
@@ -61,37 +61,28 @@ impl Audit {
     }
 
     fn write(&self, tool: &str, call: &Call, began: Instant, answer: Result<&str, &Error>) {
-        let arguments = Value::Object(call.arguments.clone());
-        let argument_bytes = arguments.to_string().len();
+        let argument_bytes = serde_json::to_vec(&call.arguments).map_or(0, |text| text.len());
+        let arguments = match argument_bytes {
+            ..=MAX_ARGUMENT_BYTES => json!(call.arguments),
+            _ => json!({"omitted_bytes": argument_bytes}),
+        };
         let mut entry = json!({
             "time": SystemClock.now(),
             "transport": call.transport.name(),
             "tool": tool,
-            "arguments": if argument_bytes <= MAX_ARGUMENT_BYTES { arguments } else { json!({"omitted_bytes": argument_bytes}) },
+            "arguments": arguments,
             "outcome": answer.map_or_else(|error| json!(error.kind), |_| "ok".into()),
             "duration_ms": began.elapsed().as_micros() as f64 / 1000.0,
         });
         if let Err(error) = answer {
             entry["error"] = error.message.as_str().into();
         }
-        let mut line = entry.to_string();
         match self {
             Self::Nowhere => {}
-            Self::Stderr => logging::write_line(&as_inert_json(&line)),
-            Self::File(path) => {
-                // The answer is JSON already, and may be large.
-                line.pop();
-                let line = as_inert_json(&format!("{line},\"answer\":{}}}", answer.unwrap_or("null"))) + "\n";
-                if let Err(error) = append_to(path).and_then(|mut file| file.write_all(line.as_bytes())) {
-                    tracing::error!("a call of {tool} is missing from {}: {error}", path.display());
-                }
-            }
+            Self::Stderr => logging::write_line(&as_inert_json(&entry.to_string())),
+            Self::File(file) => file.append(as_inert_json(&entry.to_string()), as_inert_json(answer.unwrap_or("null"))),
         }
     }
-}
-
-fn append_to(path: &Path) -> io::Result<File> {
-    OpenOptions::new().append(true).create(true).mode(0o600).open(path)
 }
 
 /// The same JSON, with an escape for each character that JSON allows but a terminal would obey.

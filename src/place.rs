@@ -40,9 +40,13 @@ impl Place {
         self.dir.join("gpulore.redb").exists()
     }
 
-    /// `None` while another process owns the store.
+    /// `None` while another process owns the store. An error if that one is suspended, since waiting will not help.
     pub fn try_own(&self) -> anyhow::Result<Option<Lock>> {
-        self.try_lock(OWNER_LOCK)
+        let lock = self.try_lock(OWNER_LOCK)?;
+        match self.holder_pid(OWNER_LOCK).filter(|_| lock.is_none()).and_then(gpulore_api::suspended) {
+            Some(why) => bail!(why),
+            None => Ok(lock),
+        }
     }
 
     pub fn try_serve(&self) -> anyhow::Result<Option<Lock>> {
@@ -64,8 +68,11 @@ impl Place {
     }
 
     fn holder(&self, name: &str) -> String {
-        let pid = fs::read_to_string(self.dir.join(name)).ok().and_then(|text| text.trim().parse::<u32>().ok());
-        pid.map_or("an unknown PID".into(), |pid| format!("PID {pid}"))
+        self.holder_pid(name).map_or("an unknown PID".into(), |pid| format!("PID {pid}"))
+    }
+
+    fn holder_pid(&self, name: &str) -> Option<u32> {
+        fs::read_to_string(self.dir.join(name)).ok()?.trim().parse().ok()
     }
 
     fn try_lock(&self, name: &str) -> anyhow::Result<Option<Lock>> {

@@ -1,6 +1,11 @@
-//! What is not a question. It travels over the Unix socket only, as streams of any length, and never as a path.
+//! The socket's routes for operations.
+//!
+//! An operation runs on a thread of its own, which reads the request's body and writes the reply as streams. Its client
+//! may stall, as `gpulore export | less` does. That is allowed until another operation needs its turn.
 
 use std::io::{self, BufWriter, Read, Write};
+use std::sync::Arc;
+use std::time::Duration;
 
 use axum::body::{Body, Bytes};
 use axum::extract::{Request, State};
@@ -10,77 +15,41 @@ use axum::response::Response;
 use axum::routing::post;
 use axum::{Extension, Router};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use gpulore_query::{Call, Error};
-use tokio::sync::mpsc;
-use tokio_util::io::{StreamReader, SyncIoBridge};
+use gpulore_model::Caller;
+use gpulore_query::Error;
+use tokio::runtime::Handle;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::sleep;
 
+use crate::connections::Connection;
+use crate::operation::Operation;
 use crate::problem::Problem;
-use crate::{Server, wire};
+use crate::queue::Turn;
+use crate::state::ServerState;
+use crate::wire::{self, SLOW_CLIENT};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Operation {
-    Export,
-    Check,
-    Import,
-    Backup,
-    Pause,
-    Resume,
-    Forget,
-}
+const CHUNK_BYTES: usize = 64 << 10;
+const CHUNKS_IN_FLIGHT: usize = 2;
+/// A client that has read nothing for this long has stalled. One that sends gets longer, to parse its files.
+const STALLED_READER: Duration = Duration::from_secs(2);
 
-impl Operation {
-    const ALL: [Self; 7] =
-        [Self::Export, Self::Check, Self::Import, Self::Backup, Self::Pause, Self::Resume, Self::Forget];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Export => "export",
-            Self::Check => "check",
-            Self::Import => "import",
-            Self::Backup => "backup",
-            Self::Pause => "pause",
-            Self::Resume => "resume",
-            Self::Forget => "forget",
-        }
-    }
-
-    pub(crate) fn path(self) -> String {
-        format!("/control/{}", self.name())
-    }
-
-    /// A backup counts too, since it holds all that `--gpus` and `--no-processes` hide.
-    fn is_privileged(self) -> bool {
-        !matches!(self, Self::Export | Self::Check)
-    }
-}
-
-/// A store's owner, or a client of one. Calls block.
-pub trait Controller: Send + Sync {
-    fn perform(
-        &self,
-        operation: Operation,
-        call: &Call,
-        input: Box<dyn Read + Send>,
-        output: &mut dyn Write,
-    ) -> Result<(), Error>;
-}
-
-/// Who is at the other end of the socket, as the kernel says.
-#[derive(Clone, Copy)]
-pub(crate) struct Peer {
-    pub is_owner_or_root: bool,
-}
-
-pub(crate) fn routes() -> Router<Server> {
+pub(crate) fn routes() -> Router<Arc<ServerState>> {
     Operation::ALL.into_iter().fold(Router::new(), |router, operation| {
-        let handler = move |State(server), Extension(peer), request| perform(server, operation, peer, request);
+        let handler =
+            move |State(state), Extension(connection), request| perform(state, operation, connection, request);
         router.route(&operation.path(), post(handler))
     })
 }
 
 /// The body is read to its end even after a refusal, since a client that is still sending would not hear why.
-async fn perform(server: Server, operation: Operation, peer: Peer, request: Request) -> Result<Response, Problem> {
-    let ((head, body), (sender, mut received)) = (request.into_parts(), mpsc::channel(4));
+async fn perform(
+    state: Arc<ServerState>,
+    operation: Operation,
+    connection: Connection,
+    request: Request,
+) -> Result<Response, Problem> {
+    let (head, body) = request.into_parts();
+    let (sender, input) = mpsc::channel(CHUNKS_IN_FLIGHT);
     let receive = async move {
         let mut body = body.into_data_stream().map_err(io::Error::other);
         while let Some(chunk) = body.next().await {
@@ -91,56 +60,111 @@ async fn perform(server: Server, operation: Operation, peer: Peer, request: Requ
             }
         }
     };
-    let input = SyncIoBridge::new(StreamReader::new(stream::poll_fn(move |context| received.poll_recv(context))));
-    tokio::join!(receive, reply(server, operation, peer, head, input)).1
+    tokio::join!(receive, reply(state, operation, connection, head, input)).1
 }
 
 async fn reply(
-    server: Server,
+    state: Arc<ServerState>,
     operation: Operation,
-    peer: Peer,
+    connection: Connection,
     head: Parts,
-    input: impl Read + Send + 'static,
+    input: mpsc::Receiver<io::Result<Bytes>>,
 ) -> Result<Response, Problem> {
-    const CHUNK_BYTES: usize = 64 << 10;
-    if operation.is_privileged() && !peer.is_owner_or_root {
+    if operation.is_privileged() && !connection.peer.is_operator() {
         let detail = format!("only root, or the user that gpulore runs as, may {}; try sudo", operation.name());
         return Err(Problem::new(StatusCode::FORBIDDEN, detail));
     }
-    let call = wire::call_of(&head, &[])?;
-    let turn = server.operations.join()?.wait().await?;
-    let (sender, mut chunks) = mpsc::channel(4);
-    tokio::task::spawn_blocking(move || {
-        let mut output = BufWriter::with_capacity(CHUNK_BYTES, Chunks(sender.clone()));
-        let done = server.service.perform(operation, &call, Box::new(input), &mut output);
+    let caller = Caller::default();
+    let call = wire::call_of(&head, &[], caller.deadline())?;
+    let busy = connection.busy();
+    let turn = state.queue_for_operation(operation).enter(connection.peer).await?;
+    let waiter = Arc::new(ClientWaiter { operation, turn, runtime: Handle::current() });
+    let (sender, chunks) = mpsc::channel(CHUNKS_IN_FLIGHT);
+    let (report, outcome) = oneshot::channel();
+    let work = move || {
+        let _busy = busy;
+        let input = Input { waiter: waiter.clone(), chunks: input, unread: Bytes::new() };
+        let mut output = BufWriter::with_capacity(CHUNK_BYTES, Output { waiter, chunks: sender });
+        let done = state.service.perform(operation, &call, Box::new(input), &mut output);
         let done = done.and_then(|()| output.flush().map_err(Error::failed));
         // What is still buffered after a failure is dropped, so that an early one can be the whole reply.
-        drop((output.into_parts(), turn));
-        let _ = sender.blocking_send(done.map(|()| Bytes::new()));
-    });
-    let first = chunks.recv().await.unwrap_or_else(|| Err(Error::failed("it stopped unexpectedly")))?;
-    // A later failure breaks the connection, so that a part is never taken for the whole.
-    let rest = stream::try_unfold((chunks, first.is_empty()), |(mut chunks, is_done)| async move {
-        if is_done {
-            return Ok(None);
+        drop(output.into_parts());
+        let _ = report.send(done);
+    };
+    std::thread::Builder::new().name(operation.name().into()).spawn(work).map_err(Error::failed)?;
+
+    let mut replies = Box::pin(stream::try_unfold((chunks, outcome, caller), |(mut chunks, outcome, caller)| async {
+        match chunks.recv().await {
+            Some(chunk) => Ok(Some((chunk, (chunks, outcome, caller)))),
+            None => outcome.await.unwrap_or_else(|_| Err(Error::failed("it stopped unexpectedly"))).map(|()| None),
         }
-        let chunk = chunks.recv().await.unwrap_or_else(|| Err(Error::failed("it stopped unexpectedly")))?;
-        let is_last = chunk.is_empty();
-        Ok::<_, Error>(Some((chunk, (chunks, is_last))))
-    });
-    let rest = rest.inspect_err(move |error| tracing::warn!("{} failed: {error}", operation.name()));
+    }));
+    let Some(first) = replies.try_next().await? else { return Ok(Response::default()) };
+    // A later failure breaks the connection, so that a part is never taken for the whole.
+    let rest = replies.inspect_err(move |error| tracing::warn!("{} failed: {error}", operation.name()));
     Ok(Response::new(Body::from_stream(stream::iter([Ok(first)]).chain(rest))))
 }
 
-/// Sends what is written as chunks. An empty chunk is the end.
-struct Chunks(mpsc::Sender<Result<Bytes, Error>>);
+/// Lets an operation's thread wait for its client.
+struct ClientWaiter {
+    operation: Operation,
+    turn: Turn,
+    runtime: Handle,
+}
 
-impl Write for Chunks {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if !bytes.is_empty() {
-            self.0.blocking_send(Ok(Bytes::copy_from_slice(bytes))).map_err(|_| io::ErrorKind::BrokenPipe)?;
+impl ClientWaiter {
+    /// Fails once the client has taken longer than `patience` and the turn has gone to another.
+    fn wait<T>(&self, patience: Duration, client: impl Future<Output = T>) -> io::Result<T> {
+        let displaced = async {
+            sleep(patience).await;
+            while !self.turn.give_way() {
+                sleep(Duration::from_millis(100)).await;
+            }
+            let why = format!("its client had stalled, and another {} was waiting", self.operation.name());
+            tracing::warn!("an operation was ended: {why}");
+            Err(io::Error::new(io::ErrorKind::TimedOut, why))
+        };
+        self.runtime.block_on(async {
+            tokio::select! {
+                biased;
+                done = client => Ok(done),
+                failure = displaced => failure,
+            }
+        })
+    }
+}
+
+struct Input {
+    waiter: Arc<ClientWaiter>,
+    chunks: mpsc::Receiver<io::Result<Bytes>>,
+    unread: Bytes,
+}
+
+impl Read for Input {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.unread.is_empty() {
+            let Some(chunk) = self.waiter.wait(SLOW_CLIENT, self.chunks.recv())? else { return Ok(0) };
+            self.unread = chunk?;
         }
-        Ok(bytes.len())
+        let length = buffer.len().min(self.unread.len());
+        buffer[..length].copy_from_slice(&self.unread.split_to(length));
+        Ok(length)
+    }
+}
+
+struct Output {
+    waiter: Arc<ClientWaiter>,
+    chunks: mpsc::Sender<Bytes>,
+}
+
+impl Write for Output {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let length = bytes.len().min(CHUNK_BYTES);
+        if length > 0 {
+            let sent = self.waiter.wait(STALLED_READER, self.chunks.send(Bytes::copy_from_slice(&bytes[..length])))?;
+            sent.map_err(|_| io::ErrorKind::BrokenPipe)?;
+        }
+        Ok(length)
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use axum::extract::{Request, State};
 use axum::http::header::{self, AUTHORIZATION, HOST, ORIGIN};
@@ -9,8 +10,10 @@ use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, Uri};
 use axum::middleware::Next;
 use axum::response::Response;
+use parking_lot::Mutex;
 use subtle::{Choice, ConstantTimeEq};
 
+use crate::connections::Connection;
 use crate::problem::Problem;
 
 const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
@@ -84,25 +87,77 @@ fn address(authority: &Authority) -> Option<IpAddr> {
     authority.host().trim_matches(['[', ']']).parse().ok()
 }
 
+/// A guard, and the log of whom it has refused.
+pub(crate) struct Gate {
+    guard: Guard,
+    foreign_sites: RefusalLog,
+    missing_tokens: RefusalLog,
+    wrong_tokens: RefusalLog,
+}
+
+impl Gate {
+    pub fn new(guard: Guard) -> Self {
+        Self {
+            guard,
+            foreign_sites: RefusalLog::default(),
+            missing_tokens: RefusalLog::default(),
+            wrong_tokens: RefusalLog::default(),
+        }
+    }
+}
+
+/// Counts every refusal of one kind, and logs few enough that a caller cannot fill the disk.
+#[derive(Default)]
+struct RefusalLog(Mutex<Refusals>);
+
+#[derive(Default)]
+struct Refusals {
+    count: u64,
+    logged_at: Option<Instant>,
+}
+
+impl RefusalLog {
+    /// Logs nothing that the caller wrote, since a mistyped token is still a secret.
+    fn note(&self, request: &Request, why: &str) {
+        const LOG_EVERY: Duration = Duration::from_secs(10);
+        let mut refusals = self.0.lock();
+        refusals.count += 1;
+        if refusals.logged_at.is_none_or(|at| at.elapsed() >= LOG_EVERY)
+            && let Some(Connection { peer, .. }) = request.extensions().get()
+        {
+            refusals.logged_at = Some(Instant::now());
+            tracing::warn!("refused a request from {peer} with {why} ({} such since the start)", refusals.count);
+        }
+    }
+}
+
 pub(crate) async fn same_site(
-    State(guard): State<Arc<Guard>>,
+    State(gate): State<Arc<Gate>>,
     request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
-    guard.check_site(request.headers()).map_err(|why| Problem::new(StatusCode::FORBIDDEN, why))?;
+    if let Err(why) = gate.guard.check_site(request.headers()) {
+        gate.foreign_sites.note(&request, "a foreign Host or Origin");
+        return Err(Problem::new(StatusCode::FORBIDDEN, why));
+    }
     Ok(next.run(request).await)
 }
 
 pub(crate) async fn signed_in(
-    State(guard): State<Arc<Guard>>,
+    State(gate): State<Arc<Gate>>,
     request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
-    if let Some(tokens) = &guard.tokens {
-        let credentials = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+    if let Some(tokens) = &gate.guard.tokens {
+        let offered = request.headers().get(AUTHORIZATION);
+        let credentials = offered.and_then(|value| value.to_str().ok()?.split_once(' '));
         if !credentials
             .is_some_and(|(scheme, token)| scheme.eq_ignore_ascii_case("bearer") && tokens.accept(token.trim()))
         {
+            match offered {
+                Some(_) => gate.wrong_tokens.note(&request, "a wrong token"),
+                None => gate.missing_tokens.note(&request, "no token"),
+            }
             let detail = "no or wrong token; send `Authorization: Bearer TOKEN`, or give a command --token-file";
             return Err(Problem::new(StatusCode::UNAUTHORIZED, detail));
         }

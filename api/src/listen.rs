@@ -1,15 +1,20 @@
-//! Accepting connections on TCP, with or without TLS, and on the Unix socket.
+//! Accepts connections on TCP, with or without TLS, and on the Unix socket, and speaks HTTP/1.1 on each.
 
+use std::convert::Infallible;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::{Extension, Router};
+use axum::Router;
 use gpulore_model::text::read_small_file;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use rustix::process::{Resource, getrlimit};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -18,13 +23,14 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_io_timeout::TimeoutStream;
 use tokio_rustls::TlsAcceptor;
+use tokio_util::io::InspectReader;
 
-use crate::admission::SLOW_CLIENT;
-use crate::control::{self, Peer};
-use crate::{Guard, Server};
+use crate::connections::{Connection, Connections};
+use crate::peer::Peer;
+use crate::wire::SLOW_CLIENT;
 
-/// On each listener. One more is closed at once.
-const MAX_CONNECTIONS: usize = 2048;
+/// On each listener.
+const MAX_CONNECTIONS: u64 = 1024;
 const MAX_HEAD_BYTES: usize = 64 << 10;
 
 /// A certificate and its key.
@@ -53,71 +59,117 @@ pub struct Listening {
     _accepting: JoinSet<()>,
 }
 
-impl Server {
-    /// Serves the read-only routes. Needs a tokio runtime.
-    pub fn on_tcp(&self, listener: std::net::TcpListener, guard: Guard, tls: Option<Tls>) -> io::Result<Listening> {
-        listener.set_nonblocking(true)?;
-        let (listener, router) = (Arc::new(TcpListener::from_std(listener)?), self.router(guard, Router::new()));
-        let tls = tls.map(|tls| tls.0);
-        Ok(accept_all(move || {
-            let (listener, router, tls) = (listener.clone(), router.clone(), tls.clone());
-            async move {
-                let (stream, _) = listener.accept().await?;
-                stream.set_nodelay(true)?;
-                let mut stream = TimeoutStream::new(stream);
-                stream.set_write_timeout(Some(SLOW_CLIENT));
-                let stream = Box::pin(stream);
-                Ok(async move {
-                    let Some(tls) = tls else { return converse(stream, router).await };
-                    if let Ok(Ok(stream)) = timeout(SLOW_CLIENT, tls.accept(stream)).await {
-                        converse(stream, router).await;
-                    }
-                })
-            }
-        }))
-    }
-
-    /// Serves every route to whoever can open the socket, and what changes anything to `owner_uid` and root.
-    pub fn on_socket(&self, listener: std::os::unix::net::UnixListener, owner_uid: u32) -> io::Result<Listening> {
-        listener.set_nonblocking(true)?;
-        let (listener, router) =
-            (Arc::new(UnixListener::from_std(listener)?), self.router(Guard::default(), control::routes()));
-        Ok(accept_all(move || {
-            let (listener, router) = (listener.clone(), router.clone());
-            async move {
-                let (stream, _) = listener.accept().await?;
-                let peer = Peer { is_owner_or_root: [0, owner_uid].contains(&stream.peer_cred()?.uid()) };
-                Ok(converse(stream, router.layer(Extension(peer))))
-            }
-        }))
-    }
+pub(crate) fn on_tcp(listener: std::net::TcpListener, router: Router, tls: Option<Tls>) -> io::Result<Listening> {
+    listener.set_nonblocking(true)?;
+    let listener = Arc::new(TcpListener::from_std(listener)?);
+    Ok(accept_all(router, tls, move || {
+        let listener = listener.clone();
+        async move {
+            let (stream, address) = listener.accept().await?;
+            let _ = stream.set_nodelay(true);
+            let mut stream = TimeoutStream::new(stream);
+            stream.set_write_timeout(Some(SLOW_CLIENT));
+            Ok((Box::pin(stream), Peer::Address(address.ip().to_canonical())))
+        }
+    }))
 }
 
-fn accept_all<Accepting, Conversation>(accept: impl Fn() -> Accepting + Send + 'static) -> Listening
+pub(crate) fn on_socket(
+    listener: std::os::unix::net::UnixListener,
+    router: Router,
+    owner_uid: u32,
+) -> io::Result<Listening> {
+    listener.set_nonblocking(true)?;
+    let listener = Arc::new(UnixListener::from_std(listener)?);
+    Ok(accept_all(router, None, move || {
+        let listener = listener.clone();
+        async move {
+            let (stream, _) = listener.accept().await?;
+            let credentials = stream.peer_cred()?;
+            let peer = match credentials.uid() {
+                uid if uid == 0 || uid == owner_uid => Peer::Operator { pid: credentials.pid().unwrap_or(0) },
+                uid => Peer::User { uid },
+            };
+            Ok((stream, peer))
+        }
+    }))
+}
+
+trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for T {}
+
+/// Two listeners leave a third of the process's descriptors to the store and the collector.
+fn connection_limit() -> usize {
+    getrlimit(Resource::Nofile).current.map_or(MAX_CONNECTIONS, |files| MAX_CONNECTIONS.min(files / 3)) as usize
+}
+
+fn accept_all<S: Stream, Accepting>(
+    router: Router,
+    tls: Option<Tls>,
+    accept: impl Fn() -> Accepting + Send + 'static,
+) -> Listening
 where
-    Accepting: Future<Output = io::Result<Conversation>> + Send,
-    Conversation: Future<Output = ()> + Send + 'static,
+    Accepting: Future<Output = io::Result<(S, Peer)>> + Send,
 {
+    let tls = tls.map(|tls| tls.0);
     let mut accepting = JoinSet::new();
     accepting.spawn(async move {
-        let mut open = JoinSet::new();
+        let connections = Connections::new(connection_limit());
+        let mut tasks = JoinSet::new();
         loop {
             let accepted = accept().await;
-            while open.try_join_next().is_some() {}
+            while tasks.try_join_next().is_some() {}
             match accepted {
-                Ok(conversation) if open.len() < MAX_CONNECTIONS => drop(open.spawn(conversation)),
-                Ok(_refused) => {}
-                // Out of descriptors, most likely, which only other connections' end can cure.
-                Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+                Ok((stream, peer)) => {
+                    if let Some(connection) = connections.admit(peer) {
+                        tasks.spawn(serve(stream, connection, router.clone(), tls.clone()));
+                    }
+                    // In a flood, a connection must get to read its request before it is the oldest.
+                    tokio::task::yield_now().await;
+                }
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                Err(_) => {
+                    connections.free_a_descriptor();
+                    tokio::time::sleep(Duration::from_millis(10)).await;
+                }
             }
         }
     });
     Listening { _accepting: accepting }
 }
 
-async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, router: Router) {
+async fn serve(stream: impl Stream, connection: Connection, router: Router, tls: Option<TlsAcceptor>) {
+    let metered = connection.clone();
+    let stream = InspectReader::new(stream, move |bytes: &[u8]| metered.note_received(bytes.len()));
+    let conversation = async {
+        let Some(tls) = tls else { return converse(stream, &connection, router).await };
+        // Boxed, so that a connection without TLS does not pay for its state.
+        let secured = Box::pin(async {
+            if let Ok(Ok(stream)) = timeout(SLOW_CLIENT, tls.accept(stream)).await {
+                converse(stream, &connection, router).await;
+            }
+        });
+        secured.await;
+    };
+    connection.closed.run_until_cancelled(conversation).await;
+    connection.end();
+}
+
+async fn converse(stream: impl Stream, connection: &Connection, router: Router) {
+    let router = TowerToHyperService::new(router);
+    let connection = connection.clone();
+    let service = service_fn(move |mut request: hyper::Request<Incoming>| {
+        let connection = connection.clone();
+        request.extensions_mut().insert(connection.clone());
+        let response = router.call(request);
+        async move {
+            let count = move |frame: hyper::body::Frame<_>| frame.map_data(|bytes| connection.sending(bytes));
+            Ok::<_, Infallible>(response.await?.map(|body| body.map_frame(count)))
+        }
+    });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(SLOW_CLIENT).max_buf_size(MAX_HEAD_BYTES);
     // A client that hangs up or talks nonsense is its own problem.
-    let _ = http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)).await;
+    let _ = http.serve_connection(TokioIo::new(stream), service).await;
 }

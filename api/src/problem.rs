@@ -22,6 +22,10 @@ impl Problem {
         };
         Self { status, error: Error::new(kind, detail) }
     }
+
+    pub fn too_busy() -> Self {
+        Self::new(StatusCode::TOO_MANY_REQUESTS, "too many queries at once; try again in a second")
+    }
 }
 
 impl From<Error> for Problem {
@@ -54,5 +58,16 @@ impl IntoResponse for Problem {
             _ => None,
         };
         response
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_busy_server_says_when_to_retry() {
+        let refusal = Problem::too_busy().into_response();
+        assert_eq!((refusal.status(), &refusal.headers()["retry-after"]), (StatusCode::TOO_MANY_REQUESTS, &1.into()));
     }
 }

@@ -1,90 +1,133 @@
-//! Which path does what, and behind which guards.
+//! Which path does what, behind which guards and in which queue.
+//!
+//! When a client hangs up, its handler is dropped, and with it the [`Caller`] that the work's deadline watches.
 
 use std::sync::Arc;
 
-use axum::Router;
 use axum::body::Body;
-use axum::extract::{Request, State};
+use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::middleware::{from_fn_with_state, map_response};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{any, get, post};
+use axum::{Extension, Router};
+use gpulore_model::{Caller, Deadline};
 use gpulore_query::{Entry, Error, registry};
+use serde::Deserialize;
 
-use crate::admission::read_body;
-use crate::guard::{self, Guard};
+use crate::connections::Connection;
+use crate::guard::{self, Gate, Guard};
 use crate::problem::Problem;
+use crate::queue::Queue;
+use crate::state::ServerState;
 use crate::wire::{self, HEALTH_PATH, SERVER_PATH, ServerInfo};
-use crate::{Server, openapi, page};
+use crate::{openapi, page};
 
-impl Server {
-    /// The read-only routes, and `more`.
-    pub(crate) fn router(&self, guard: Guard, more: Router<Server>) -> Router {
-        let guard = Arc::new(guard);
-        let mut guarded = (more.route("/", post(mcp)).route("/mcp", any(mcp)).route("/mcp/", any(mcp)))
-            .route("/metrics", get(exposition))
-            .route("/api/v1/openapi.json", get(description))
-            .route(HEALTH_PATH, get(health))
-            .route(SERVER_PATH, get(server_info));
-        for question in registry().iter().filter(|question| self.service.tools().contains(question)) {
-            let handler = move |State(server), request| ask(server, question, request);
-            guarded = guarded.route(&format!("/api/v1/{}", question.short), get(handler).post(handler));
-        }
-        (guarded.route_layer(from_fn_with_state(guard.clone(), guard::signed_in)))
-            .merge(page::routes())
-            .fallback(no_route)
-            .layer(from_fn_with_state(guard, guard::same_site))
-            .route("/healthz", get("ok\n"))
-            .route("/readyz", get(readiness))
-            .method_not_allowed_fallback(wrong_method)
-            .layer(map_response(guard::with_browser_rules))
-            .with_state(self.clone())
+type State = axum::extract::State<Arc<ServerState>>;
+type Reply = Result<Response, Problem>;
+
+/// The read-only routes, and `more`.
+pub(crate) fn router(state: Arc<ServerState>, guard: Guard, more: Router<Arc<ServerState>>) -> Router {
+    let gate = Arc::new(Gate::new(guard));
+    let mut guarded = (more.route("/", post(mcp)).route("/mcp", any(mcp)).route("/mcp/", any(mcp)))
+        .route("/metrics", get(exposition))
+        .route("/api/v1/openapi.json", get(description))
+        .route(HEALTH_PATH, get(health))
+        .route(SERVER_PATH, get(server_info));
+    for question in registry().iter().filter(|question| state.service.tools().contains(question)) {
+        let handler = move |state: State, Extension(connection), request| ask(state.0, question, connection, request);
+        guarded = guarded.route(&format!("/api/v1/{}", question.short), get(handler).post(handler));
     }
+    (guarded.route_layer(from_fn_with_state(gate.clone(), guard::signed_in)))
+        .merge(page::routes())
+        .fallback(no_route)
+        .layer(from_fn_with_state(gate, guard::same_site))
+        .route("/healthz", get("ok\n"))
+        .route("/readyz", get(readiness))
+        .method_not_allowed_fallback(wrong_method)
+        .layer(map_response(guard::with_browser_rules))
+        .with_state(state)
+}
+
+/// Runs blocking `work` in its turn. The turn lasts until the work ends, even if the client has hung up.
+async fn run<T: Send + 'static>(
+    queue: &Queue,
+    connection: &Connection,
+    work: impl FnOnce(Deadline) -> Result<T, Error> + Send + 'static,
+) -> Result<T, Problem> {
+    let _busy = connection.busy();
+    let turn = queue.enter(connection.peer).await?;
+    let caller = Caller::default();
+    let deadline = caller.deadline().within(Deadline::LONGEST_QUESTION);
+    let done = tokio::task::spawn_blocking(move || {
+        let _turn = turn;
+        work(deadline)
+    });
+    Ok(done.await.map_err(Error::failed)??)
 }
 
 fn json(text: String) -> Response {
     ([(CONTENT_TYPE, "application/json")], text).into_response()
 }
 
-async fn ask(server: Server, question: &'static Entry, request: Request) -> Result<Response, Problem> {
-    let (ticket, (head, body)) = (server.questions.join()?, request.into_parts());
-    let body = read_body(body).await?;
-    let answer = ticket.run(move || server.service.ask(question, &wire::call_of(&head, &body)?)).await??;
-    Ok(json(answer))
+async fn ask(state: Arc<ServerState>, question: &'static Entry, connection: Connection, request: Request) -> Reply {
+    let (head, body) = request.into_parts();
+    let body = state.bodies.read(body).await?;
+    let service = state.service.clone();
+    let answer = move |deadline| service.ask(question, &wire::call_of(&head, &body, deadline)?);
+    Ok(json(run(state.queue_for_question(question), &connection, answer).await?))
 }
 
-async fn mcp(State(server): State<Server>, request: Request) -> Result<Response, Problem> {
-    let (ticket, (head, body)) = (server.questions.join()?, request.into_parts());
-    let request = Request::from_parts(head, read_body(body).await?);
-    let turn = ticket.wait().await?;
-    // On a task of its own, so that hanging up does not free the turn while the question still runs.
-    let reply = tokio::spawn(async move { ((server.mcp)(request).await, turn).0 }).await;
-    Ok(reply.map_err(Error::failed)?.map(Body::new))
+async fn mcp(state: State, Extension(connection): Extension<Connection>, request: Request) -> Reply {
+    let (mut head, body) = request.into_parts();
+    let body = state.bodies.read(body).await?;
+    let queue = tool_named_in(&body).map_or(&state.quick_calls, |question| state.queue_for_question(question));
+    let _busy = connection.busy();
+    let turn = Arc::new(queue.enter(connection.peer).await?);
+    // The tool keeps the request's extensions, so that hanging up does not free the turn while it still runs.
+    head.extensions.insert(turn.clone());
+    Ok((state.mcp)(Request::from_parts(head, body)).await.map(Body::new))
 }
 
-async fn exposition(State(server): State<Server>) -> Result<Response, Problem> {
-    let text = server.questions.join()?.run(move || server.service.exposition()).await??;
+fn tool_named_in(message: &[u8]) -> Option<&'static Entry> {
+    #[derive(Deserialize)]
+    struct Message {
+        params: Params,
+    }
+    #[derive(Deserialize)]
+    struct Params {
+        name: String,
+    }
+    Entry::find(&serde_json::from_slice::<Message>(message).ok()?.params.name)
+}
+
+async fn exposition(state: State, Extension(connection): Extension<Connection>) -> Reply {
+    let service = state.service.clone();
+    let text = run(&state.scrapes, &connection, move |_| service.exposition()).await?;
     Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response())
 }
 
-async fn health(State(server): State<Server>, request: Request) -> Result<Response, Problem> {
-    let call = wire::call_of(&request.into_parts().0, &[])?;
-    let (is_fit, body) = server.probes.join()?.run(move || server.service.health(&call)).await??;
+async fn health(state: State, Extension(connection): Extension<Connection>, request: Request) -> Reply {
+    let (head, _) = request.into_parts();
+    let service = state.service.clone();
+    let verdict = move |deadline| service.health(&wire::call_of(&head, &[], deadline)?);
+    let (is_fit, body) = run(&state.probes, &connection, verdict).await?;
     Ok((if is_fit { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, json(body)).into_response())
 }
 
-async fn description(State(server): State<Server>) -> Result<Response, Problem> {
-    Ok(json(server.questions.join()?.run(move || openapi::document(server.service.tools()).to_string()).await?))
+async fn description(state: State, Extension(connection): Extension<Connection>) -> Reply {
+    let tools = state.service.tools();
+    Ok(json(run(&state.quick_calls, &connection, move |_| Ok(openapi::document(tools).to_string())).await?))
 }
 
-async fn server_info(State(server): State<Server>) -> Result<Response, Problem> {
-    let info = ServerInfo::new(server.service.is_lasting(), server.service.tools());
+async fn server_info(state: State) -> Reply {
+    let info = ServerInfo::new(state.service.is_lasting(), state.service.tools());
     Ok(json(serde_json::to_string(&info).map_err(Error::failed)?))
 }
 
-async fn readiness(State(server): State<Server>) -> Result<&'static str, Problem> {
-    server.service.not_ready().map_or(Ok("ok\n"), |why| Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, why)))
+async fn readiness(state: State) -> Result<&'static str, Problem> {
+    state.service.not_ready().map_or(Ok("ok\n"), |why| Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, why)))
 }
 
 async fn wrong_method() -> Problem {

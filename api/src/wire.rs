@@ -1,12 +1,16 @@
 //! How a call travels between gpulore's own client and its server.
 
+use std::time::Duration;
+
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderValue};
-use gpulore_model::Access;
+use gpulore_model::{Access, Deadline};
 use gpulore_query::{Arguments, Call, Error, Tools, Transport};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+/// How long a client may take over a request's head, and again over its body. An idle connection is closed after it.
+pub(crate) const SLOW_CLIENT: Duration = Duration::from_secs(10);
 pub(crate) const SERVER_PATH: &str = "/api/v1/server";
 pub(crate) const HEALTH_PATH: &str = "/api/v1/health";
 
@@ -61,7 +65,7 @@ pub(crate) fn query_of(call: &Call) -> String {
 }
 
 /// The call that a request makes, with the arguments of its address and of `body`.
-pub(crate) fn call_of(request: &Parts, body: &[u8]) -> Result<Call, Error> {
+pub(crate) fn call_of(request: &Parts, body: &[u8], deadline: Deadline) -> Result<Call, Error> {
     let header = |name| request.headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
     let mut arguments = Arguments::new();
     for (name, value) in form_urlencoded::parse(request.uri.query().unwrap_or_default().as_bytes()) {
@@ -81,5 +85,6 @@ pub(crate) fn call_of(request: &Parts, body: &[u8]) -> Result<Call, Error> {
     let gpus = header(GPUS).map(|gpus| gpus.parse()).transpose().map_err(Error::bad_argument)?;
     call.access = Access { gpus, hide_processes: header(NO_PROCESSES).is_some() };
     call.local_zone = header(LOCAL_ZONE).map(Into::into);
+    call.deadline = deadline;
     Ok(call)
 }

@@ -20,7 +20,8 @@ pub struct HttpEndpoint(StreamableHttpService<ToolServer, NeverSessionManager>);
 
 impl HttpEndpoint {
     pub fn new(answerer: Arc<dyn Answerer>) -> Self {
-        let server = ToolServer { answerer, transport: Transport::McpHttp };
+        // The server that mounts it limits how many calls run.
+        let server = ToolServer::new(answerer, Transport::McpHttp, tokio::sync::Semaphore::MAX_PERMITS);
         let config = StreamableHttpServerConfig::default()
             .with_legacy_session_mode(false)
             .with_json_response(true)

@@ -1,6 +1,9 @@
 //! gpulore's questions as MCP tools, over stdio and streamable HTTP.
+//!
+//! `tools` turns the registry into tools, and rmcp speaks the protocol. `stdio` and `http` are the two transports.
 
 mod http;
+mod message;
 mod stdio;
 mod tools;
 

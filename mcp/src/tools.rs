@@ -1,7 +1,8 @@
-//! The registry as MCP sees it.
+//! The registry as MCP sees it: one tool for each question. A call runs on a blocking thread, until it is cancelled.
 
 use std::sync::Arc;
 
+use gpulore_model::{Caller, Deadline};
 use gpulore_query::{Answerer, Call, Entry, ErrorKind, Transport};
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation, ListToolsResult,
@@ -9,6 +10,7 @@ use rmcp::model::{
 };
 use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler};
+use tokio::sync::Semaphore;
 
 const INSTRUCTIONS: &str = "gpulore records NVIDIA GPUs and their processes, and answers about now or any past time. \
     Every tool is read-only. A null is a value that was not observed, never a zero: when `complete` is false, \
@@ -17,17 +19,36 @@ const INSTRUCTIONS: &str = "gpulore records NVIDIA GPUs and their processes, and
 
 #[derive(Clone)]
 pub(crate) struct ToolServer {
-    pub answerer: Arc<dyn Answerer>,
-    pub transport: Transport,
+    answerer: Arc<dyn Answerer>,
+    transport: Transport,
+    turns: Arc<Semaphore>,
 }
 
 impl ToolServer {
-    async fn blocking<T: Send + 'static>(
+    pub fn new(answerer: Arc<dyn Answerer>, transport: Transport, max_running: usize) -> Self {
+        Self { answerer, transport, turns: Arc::new(Semaphore::new(max_running)) }
+    }
+
+    /// Runs `work` in its turn. If the request is cancelled, its deadline passes, and this waits for it to stop.
+    async fn run<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&dyn Answerer) -> T + Send + 'static,
+        request: &RequestContext<RoleServer>,
+        work: impl FnOnce(&dyn Answerer, Deadline) -> T + Send + 'static,
     ) -> Result<T, ErrorData> {
+        let Some(Ok(_turn)) = request.ct.run_until_cancelled(self.turns.acquire()).await else {
+            return Err(ErrorData::internal_error("the call was cancelled", None));
+        };
+        let caller = Caller::default();
+        let deadline = caller.deadline().within(Deadline::LONGEST_QUESTION);
         let answerer = self.answerer.clone();
-        let done = tokio::task::spawn_blocking(move || work(answerer.as_ref())).await;
+        let mut running = tokio::task::spawn_blocking(move || work(answerer.as_ref(), deadline));
+        let done = match request.ct.run_until_cancelled(&mut running).await {
+            Some(done) => done,
+            None => {
+                drop(caller);
+                running.await
+            }
+        };
         done.map_err(|error| ErrorData::internal_error(error.to_string(), None))
     }
 }
@@ -50,24 +71,28 @@ impl ServerHandler for ToolServer {
     async fn list_tools(
         &self,
         _: Option<PaginatedRequestParams>,
-        _: RequestContext<RoleServer>,
+        context: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        let offered = self.blocking(|answerer| answerer.tools()).await?;
-        Ok(ListToolsResult::with_all_items(offered.iter().map(tool).collect()))
+        self.run(&context, |answerer, _| ListToolsResult::with_all_items(answerer.tools().iter().map(tool).collect()))
+            .await
     }
 
     async fn call_tool(
         &self,
         request: CallToolRequestParams,
-        _: RequestContext<RoleServer>,
+        context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
         let Some(question) = Entry::find(&request.name).filter(|question| question.tool == request.name) else {
             let name = gpulore_model::text::quoted(&request.name);
-            let offered = self.blocking(|answerer| answerer.tools()).await?;
+            let offered = self.run(&context, |answerer, _| answerer.tools()).await?;
             return Err(ErrorData::invalid_params(format!("{name} is no tool; there are: {offered}"), None));
         };
-        let call = Call::new(request.arguments.unwrap_or_default(), self.transport);
-        let result = match self.blocking(move |answerer| answerer.ask(question, &call)).await? {
+        let mut call = Call::new(request.arguments.unwrap_or_default(), self.transport);
+        let answer = self.run(&context, move |answerer, deadline| {
+            call.deadline = deadline;
+            answerer.ask(question, &call)
+        });
+        let result = match answer.await? {
             // Some clients read only the text and others only the structure, so both hold the whole answer.
             Ok(json) => {
                 let structured =

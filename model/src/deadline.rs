@@ -33,6 +33,8 @@ pub enum Interrupted {
 
 impl Deadline {
     pub const NEVER: Self = Self { at: None, caller_has_gone: None };
+    /// What a server gives a question. Its own client waits a little longer, and so hears why there is no answer.
+    pub const LONGEST_QUESTION: Duration = Duration::from_secs(100);
 
     /// The same deadline, or `limit` from now if that is sooner.
     #[must_use]

@@ -1,5 +1,7 @@
 //! Other people's text: process, pod, host and GPU names, and whatever a caller sends.
 
+pub mod json;
+
 use std::io::{self, Read};
 use std::path::Path;
 

@@ -1,4 +1,7 @@
 //! `gpulore mcp`: a client of the store's owner, or the owner itself while there is no other.
+//!
+//! A thread looks for the owner from the start, and goes on looking. It takes a vacant store, and gives it up to a
+//! `serve`. Each call goes to whoever has the store then, and waits while the store is changing hands.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -24,7 +27,11 @@ const HANDSHAKE_WAIT: Duration = Duration::from_millis(700);
 const RECONNECT_FOR: Duration = Duration::from_secs(5);
 
 pub fn run(settings: Settings) -> anyhow::Result<()> {
-    let (parent, runtime) = (rustix::process::getppid(), super::start_runtime()?);
+    if settings.source.url.is_none() {
+        gpulore_otlp::Exporter::check_env().map_err(Error::bad_argument)?;
+    }
+    let parent = rustix::process::getppid();
+    let runtime = super::start_runtime()?;
     let (stop, mut hangup) =
         runtime.block_on(async { anyhow::Ok((super::stop_requested()?, signal(SignalKind::hangup())?)) })?;
     let mut session = None;
@@ -46,7 +53,9 @@ pub fn run(settings: Settings) -> anyhow::Result<()> {
             () = orphaned => Ok(()),
         }
     });
-    session.iter().for_each(|session| session.end());
+    if let Some(session) = session {
+        session.end();
+    }
     Ok(served?)
 }
 
@@ -56,13 +65,14 @@ struct Session {
     /// For calls that another process answers. It logs them too, but the agent's user may not see that log.
     audit: Audit,
     ownership: Mutex<Option<Owner>>,
-    /// Cleared for good once a `serve` has been seen, or the session has ended.
+    /// Cleared for good once a `serve` has answered, or the session has ended.
     may_own: AtomicBool,
 }
 
 impl Session {
     fn start(settings: Settings, runtime: Handle) -> anyhow::Result<Arc<Self>> {
-        let (audit, may_own) = (Audit::new(&settings, Role::OneCommand)?, settings.source.url.is_none().into());
+        let audit = Audit::new(&settings, Role::OneCommand)?;
+        let may_own = settings.source.url.is_none().into();
         let session = Arc::new(Self { settings, runtime, audit, ownership: Mutex::new(None), may_own });
         let watching = session.clone();
         std::thread::Builder::new().name("ownership".into()).spawn(move || watching.watch())?;
@@ -87,9 +97,10 @@ impl Session {
 
     /// Whoever can answer now. `None` while the store is changing hands.
     fn reach(&self) -> anyhow::Result<Option<Reached>> {
-        let (mut ownership, place) = (self.ownership.lock(), Place::of(&self.settings.source));
+        let place = Place::of(&self.settings.source);
+        let mut ownership = self.ownership.lock();
+        // That `serve` may yet fail to start, so the store is not given up for good.
         if place.as_ref().is_ok_and(Place::has_a_serve) {
-            self.may_own.store(false, Ordering::SeqCst);
             *ownership = None;
         }
         if let Some(owner) = ownership.as_ref() {
@@ -99,9 +110,11 @@ impl Session {
         if let Some(remote) = self.find(RECONNECT_FOR)? {
             return Ok(Some(Reached::Remote(Box::new(remote))));
         }
-        let (mut ownership, place) = (self.ownership.lock(), place?);
+        let place = place?;
+        let mut ownership = self.ownership.lock();
         if ownership.is_none()
             && self.may_own.load(Ordering::SeqCst)
+            && !place.has_a_serve()
             && let Some(lock) = place.try_own()?
         {
             *ownership = Some(Owner::take(&self.settings, &place, lock, Role::Mcp, Some(&self.runtime))?);
@@ -127,8 +140,9 @@ impl Session {
         if self.may_own.load(Ordering::SeqCst) || place.has_a_serve() {
             (waited > PATIENCE).then(|| anyhow!(owner::silent_owner(&place)))
         } else {
-            (waited > RECONNECT_FOR)
-                .then(|| anyhow!("`gpulore serve` has stopped; start it again, and these tools will reconnect"))
+            (waited > RECONNECT_FOR).then(|| {
+                anyhow!("`gpulore serve` has ended, or does not answer; start it again, and these tools will reconnect")
+            })
         }
     }
 }
@@ -146,8 +160,10 @@ impl Answerer for Session {
 
     fn ask(&self, question: &'static Entry, call: &Call) -> Result<String, Error> {
         self.settings.access.policy().require(question)?;
-        let (began, failed) = (Instant::now(), |error: anyhow::Error| Error::failed(format!("{error:#}")));
+        let began = Instant::now();
+        let failed = |error: anyhow::Error| Error::failed(format!("{error:#}"));
         loop {
+            call.deadline.check()?;
             let answer = match self.reach().map_err(failed)? {
                 Some(Reached::Own(recorder)) => Some(recorder.ask(question, call)),
                 Some(Reached::Remote(remote)) => {

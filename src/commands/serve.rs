@@ -1,4 +1,4 @@
-//! `gpulore serve`.
+//! `gpulore serve`: checks its settings, takes the store over from any `mcp`, and serves until a signal stops it.
 
 use std::net::TcpListener;
 use std::sync::Arc;
@@ -29,6 +29,7 @@ pub fn run(settings: &Settings, network: NetworkSettings) -> anyhow::Result<()> 
         .map(|(certificate, key)| Tls::load(&certificate, &key))
         .transpose()
         .map_err(|why| anyhow!(why))?;
+    gpulore_otlp::Exporter::check_env().map_err(Error::bad_argument)?;
     let runtime = super::start_runtime()?;
     let stop = runtime.block_on(async {
         // logrotate scripts send it, and a terminal that closes is no reason to stop recording.

@@ -5,6 +5,7 @@ mod machine;
 mod rig;
 
 mod access;
+mod callers;
 mod clocks;
 mod demo;
 mod drivers;

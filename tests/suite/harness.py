@@ -25,7 +25,7 @@ T = TypeVar("T")
 ROOT = Path(__file__).resolve().parents[2]
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
 BINARY = Path(os.environ.get("GPULORE", TARGET / "release" / "gpulore")).resolve()
-TOOLS = Path(os.environ.get("GPULORE_TOOLS", TARGET / "tools"))
+TOOLS = Path(os.environ.get("CI_TOOLS", TARGET / "tools"))
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 # The demo's story follows the clock, so its tests set that. By default it is the hour in which the fewest jobs run.
 DEMO_TIME = datetime.fromisoformat(os.environ.get("DEMO_TIME", "2026-03-01T09:15:45Z")).timestamp()

@@ -1,21 +1,31 @@
 """The API against its own OpenAPI document, and over TLS."""
 
+import json
 import ssl
 import subprocess
 import urllib.request
 
-from harness import BINARY, eventually, tool
+from harness import BINARY, eventually, fetch, tool
 
 # A schema cannot say which texts are times, and loosely typed arguments are accepted on purpose.
 NOT_EXPRESSIBLE = "positive_data_acceptance,negative_data_rejection"
+# An unfit node answers 503 on purpose.
+SETTINGS = """
+[[operations]]
+include-path = "/api/v1/health"
+checks.not_a_server_error.expected-statuses = ["2xx", "4xx", "503"]
+"""
 
 
 def test_the_server_does_what_its_openapi_document_says(node):
     node.serve_demo()
+    (node.dir / "schemathesis.toml").write_text(SETTINGS)
     command = [tool("schemathesis"), "run", f"{node.url}/api/v1/openapi.json", "--url", node.url, "--checks", "all"]
     options = ["--exclude-checks", NOT_EXPRESSIBLE, "--max-examples", "25", "--seed", "1"]
     done = subprocess.run([*command, *options], cwd=node.dir, capture_output=True, text=True)
-    assert done.returncode == 0 and "Tested: 24" in done.stdout, done.stdout[-6000:] + done.stderr
+    paths = json.loads(fetch(f"{node.url}/api/v1/openapi.json")[1])["paths"]
+    tested = f"Tested: {sum(len(methods) for methods in paths.values())}\n"
+    assert len(paths) > 12 and done.returncode == 0 and tested in done.stdout, done.stdout[-6000:] + done.stderr
 
 
 def test_a_remote_node_is_asked_over_tls_with_a_token(node):

@@ -1,0 +1,66 @@
+//! What a server's handlers share: the service, and a queue for each kind of call, so that no kind delays another.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use gpulore_query::Entry;
+
+use crate::body::BodyReader;
+use crate::operation::Operation;
+use crate::queue::{Limits, Queue};
+use crate::service::{McpHandler, Service};
+
+pub(crate) struct ServerState {
+    pub service: Arc<dyn Service>,
+    pub mcp: McpHandler,
+    pub bodies: BodyReader,
+    pub probes: Queue,
+    pub scrapes: Queue,
+    /// Live questions, and whatever else reads no window of history.
+    pub quick_calls: Queue,
+    historical_questions: Queue,
+    exports: Queue,
+    checks: Queue,
+    imports: Queue,
+    backups: Queue,
+    /// The operations that stream nothing.
+    commands: Queue,
+}
+
+impl ServerState {
+    /// Few calls run at once, so that a crowd costs neither the collector its ticks nor the machine its memory.
+    pub fn new(service: Arc<dyn Service>, mcp: McpHandler) -> Self {
+        let calls = |running, waiting| Queue::new(Limits { running, waiting, longest_wait: Duration::from_secs(5) });
+        let operations = |running| Queue::new(Limits { running, waiting: 24, longest_wait: Duration::from_secs(60) });
+        Self {
+            service,
+            mcp,
+            bodies: BodyReader::new(),
+            probes: calls(4, 128),
+            scrapes: calls(3, 128),
+            quick_calls: calls(3, 256),
+            historical_questions: calls(4, 256),
+            exports: operations(4),
+            checks: operations(2),
+            imports: operations(2),
+            backups: operations(2),
+            commands: operations(2),
+        }
+    }
+
+    pub fn queue_for_question(&self, question: &Entry) -> &Queue {
+        let arguments = question.input_schema().get("properties");
+        let is_historical = arguments.is_some_and(|arguments| arguments.get("window").is_some());
+        if is_historical { &self.historical_questions } else { &self.quick_calls }
+    }
+
+    pub fn queue_for_operation(&self, operation: Operation) -> &Queue {
+        match operation {
+            Operation::Export => &self.exports,
+            Operation::Check => &self.checks,
+            Operation::Import => &self.imports,
+            Operation::Backup => &self.backups,
+            _ => &self.commands,
+        }
+    }
+}
