@@ -31,7 +31,7 @@ pub enum Audit {
 impl Audit {
     pub fn new(settings: &Settings, role: Role) -> anyhow::Result<Self> {
         let Some(path) = &settings.access.audit_log else {
-            return Ok(if role == Role::OneCommand { Self::Nowhere } else { Self::Stderr });
+            return Ok(if role.stays() { Self::Stderr } else { Self::Nowhere });
         };
         AuditFile::open(path).map(Self::File).with_context(|| format!("cannot write --audit-log {}", path.display()))
     }

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, Subcommand};
-use gpulore_model::time::{DAY_MS, SECOND_MS};
+use gpulore_model::time::{DAY_MS, HOUR_MS, SECOND_MS};
 use gpulore_query::{Arguments, Entry, export_schema, registry};
 use serde_json::{Map, Value};
 
@@ -36,6 +36,8 @@ pub enum Task {
     Record(Recorder),
     #[command(flatten)]
     Ask(Asked),
+    /// Is this node fit for jobs? Prints one line, and exits with 0 if it is and 1 if not
+    Health(HealthArguments),
     /// Read nvidia-smi logs into the store
     Import {
         #[command(flatten)]
@@ -85,6 +87,22 @@ pub enum Recorder {
 enum WithoutSettings {
     /// Print a shell's completions
     Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args)]
+pub struct HealthArguments {
+    /// Unfit if fewer GPUs than this answer
+    #[arg(long, value_name = "N")]
+    pub expect_gpus: Option<u32>,
+    /// Unfit with any active hardware warning too, such as heat or a narrow PCIe link
+    #[arg(long)]
+    pub strict: bool,
+    /// Unfit without a verdict in this time
+    #[arg(long = "timeout", value_name = "DURATION", default_value = "5s", value_parser = duration(100, HOUR_MS))]
+    pub timeout_ms: i64,
+    /// Print JSON instead of a line
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Args)]
@@ -222,6 +240,8 @@ fn arguments(schema: &Map<String, Value>) -> Vec<Arg> {
             .value_name(if is_list { "LIST".into() } else { name.to_uppercase() })
             .action(if is_list { ArgAction::Append } else { ArgAction::Set })
             .allow_negative_numbers(true);
+        let is_a_switch = property["type"] == "boolean";
+        let argument = if is_a_switch { argument.num_args(0..=1).default_missing_value("true") } else { argument };
         let long_help = (!choices.is_empty()).then(|| format!("{description} Values: {choices}"));
         argument.help(description).long_help(
             long_help.map_or(clap::builder::Resettable::Reset, |help| clap::builder::StyledStr::from(help).into()),

@@ -3,6 +3,7 @@
 mod audit;
 mod cli;
 mod commands;
+mod evaluation;
 mod implied_command;
 mod import_report;
 mod import_stream;

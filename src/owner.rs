@@ -77,7 +77,6 @@ impl Remote {
     }
 
     /// Whether the node is fit for jobs, and the JSON that says why.
-    #[allow(dead_code, reason = "for the health command")]
     pub fn health(&self, call: &Call, within: Duration) -> Result<(bool, String), Error> {
         self.client.health(&self.prepared(call)?, within)
     }
@@ -175,6 +174,10 @@ pub enum Connection {
 impl Connection {
     /// Reaches the owner or, if there is none, opens the store for this command alone.
     pub fn open(settings: &Settings) -> anyhow::Result<Self> {
+        Self::open_as(settings, Role::OneCommand)
+    }
+
+    pub fn open_as(settings: &Settings, role: Role) -> anyhow::Result<Self> {
         if let Some(url) = settings.fleet.fleet_url.as_ref().filter(|_| settings.source.url.is_none()) {
             return Ok(Self::Fleet(Box::new(Recorder::of_fleet(settings, url, Role::OneCommand)?)));
         }
@@ -194,7 +197,7 @@ impl Connection {
                 );
             }
             if let Some(lock) = place.try_own()? {
-                return Ok(Self::Own(Owner::take(settings, &place, lock, Role::OneCommand, None)?));
+                return Ok(Self::Own(Owner::take(settings, &place, lock, role, None)?));
             }
             if Instant::now() > deadline {
                 bail!(silent_owner(&place));

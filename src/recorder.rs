@@ -10,13 +10,14 @@ use gpulore_api::{Controller, Operation, Service};
 use gpulore_collector::{Collector, Demo};
 use gpulore_fleet::{Fleet, FleetSettings};
 use gpulore_model::text::quoted;
-use gpulore_model::{Clock, Gpu, Health, History, Live, ReadError, Snapshot, SystemClock, Window};
+use gpulore_model::{Access, Clock, Gpu, Health, History, Live, ReadError, Snapshot, SystemClock, Window};
 use gpulore_otlp::{Exporter, Exposition, Sources};
-use gpulore_query::{Answerer, Call, Engine, Entry, Error, ErrorKind, Recording, Tools};
+use gpulore_query::{Answerer, Call, Engine, Entry, Error, ErrorKind, Evaluator, Recording, Tools};
 use gpulore_store::Store;
 use parking_lot::RwLock;
 
 use crate::audit::Audit;
+use crate::evaluation::Evaluation;
 use crate::settings::Settings;
 use crate::{import_stream, logging, place};
 
@@ -26,6 +27,14 @@ pub enum Role {
     Mcp,
     /// Records nothing.
     OneCommand,
+    /// Records for the moment that `gpulore health` takes.
+    HealthCheck,
+}
+
+impl Role {
+    pub fn stays(self) -> bool {
+        matches!(self, Self::Serve | Self::Mcp)
+    }
 }
 
 enum Source {
@@ -43,6 +52,7 @@ pub struct Recorder {
     store: Option<Arc<Store>>,
     exporter: Option<Arc<Exporter>>,
     exposition: Option<Exposition>,
+    evaluation: Option<Evaluation>,
     /// Read for the length of a question, so that closing lets it finish and sends later ones to the next owner.
     is_open: RwLock<bool>,
 }
@@ -64,9 +74,15 @@ impl Recorder {
         engine.recording = match role {
             Role::Serve => Recording::Service { interval_ms: recording.interval_ms },
             Role::Mcp => Recording::Session { interval_ms: recording.interval_ms },
-            Role::OneCommand => Recording::Off,
+            Role::OneCommand | Role::HealthCheck => Recording::Off,
         };
         let source = start_source(settings, role, &store, &mut engine)?;
+        engine.host_name = Some(recording.host_name());
+        if role != Role::OneCommand {
+            let evaluator = Arc::new(Evaluator::new(engine.machine(&Access::default()), store.clone()));
+            engine.health.push(evaluator.clone());
+            engine.evaluator = Some(evaluator);
+        }
         engine.health.push(store.clone());
         let mut recorder = Self {
             engine,
@@ -76,10 +92,12 @@ impl Recorder {
             store: Some(store.clone()),
             exporter: None,
             exposition: None,
+            evaluation: None,
             is_open: true.into(),
         };
-        if role != Role::OneCommand {
+        if role.stays() {
             store.start_background();
+            recorder.evaluation = recorder.engine.evaluator.clone().map(Evaluation::start).transpose()?;
             recorder.engine.health.push(Arc::new(logging::LogHealth));
             recorder.start_export(settings, store).inspect_err(|_| drop(recorder.close()))?;
         }
@@ -102,6 +120,7 @@ impl Recorder {
         let mut engine = Engine::new(fleet.clone(), clock);
         (engine.live, engine.recording, engine.policy) = (fleet.clone(), Recording::Fleet, settings.access.policy());
         engine.health.push(fleet);
+        engine.health.push(Arc::new(logging::LogHealth));
         let audit = Audit::new(settings, role)?;
         Ok(Self {
             engine,
@@ -111,16 +130,16 @@ impl Recorder {
             store: None,
             exporter: None,
             exposition: None,
+            evaluation: None,
             is_open: true.into(),
         })
     }
 
     fn start_export(&mut self, settings: &Settings, store: Arc<Store>) -> anyhow::Result<()> {
-        let diagnosing = self.engine.clone();
         let sources = Sources {
             history: self.engine.visible_history(),
             live: self.engine.visible_live(),
-            findings: Arc::new(move |until| diagnosing.findings(until)),
+            findings: Arc::new(|_| Ok(Vec::new())),
             clock: self.engine.clock.clone(),
             host_name: settings.recording.host_name(),
             step_ms: settings.recording.otlp_step_ms,
@@ -139,10 +158,14 @@ impl Recorder {
         {
             return Ok(());
         }
-        match &self.source {
+        let stop_source = || match &self.source {
             Source::Gpus(collector) => collector.stop(),
             Source::Demo(demo) => demo.stop(),
             Source::None => {}
+        };
+        match &self.evaluation {
+            Some(evaluation) => evaluation.stop(stop_source),
+            None => stop_source(),
         }
         self.exporter.iter().for_each(|exporter| exporter.stop());
         self.store.iter().try_for_each(|store| store.close()).context("the newest samples could not be stored")
@@ -273,6 +296,14 @@ impl Service for Recorder {
 
     fn not_ready(&self) -> Option<String> {
         self.engine.not_ready()
+    }
+
+    fn health(&self, call: &Call) -> Result<(bool, String), Error> {
+        if let Some(evaluator) = &self.engine.evaluator {
+            evaluator.poll();
+        }
+        let fitness = self.engine.fitness(call)?;
+        Ok((fitness.healthy, serde_json::to_string(&fitness).map_err(Error::failed)?))
     }
 
     fn exposition(&self) -> Result<String, Error> {

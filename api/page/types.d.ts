@@ -94,6 +94,9 @@ interface Finding extends Gpu {
   kind: string;
   severity: Severity;
   since: string;
+  ended_at: string | null;
+  episodes: { since: string; ended_at: string | null }[];
+  action: string | null;
   active: boolean;
   summary: string;
   evidence: Record<string, number>;

@@ -7,18 +7,14 @@
 #[path = "../../query/tests/answers/node.rs"]
 mod node;
 mod scenario;
+mod trial;
 mod workload;
 
 use std::collections::BTreeMap;
 use std::process::ExitCode;
 
-use serde_json::json;
-
-use scenario::Scenario;
-
 const REPORTING_SEEDS: (u64, u64) = (100_000, 1000);
-const LEAST_FOUND: f64 = 0.95;
-const MOST_FALSE_ALARMS: f64 = 0.01;
+const LEAST_FOUND: f64 = 0.98;
 
 /// For each kind of scenario, how many there were and how many went wrong.
 type Table = BTreeMap<String, (u32, u32)>;
@@ -29,22 +25,13 @@ fn main() -> ExitCode {
     let seeds = first..first + numbers.get(1).copied().unwrap_or(REPORTING_SEEDS.1);
     let (mut sick, mut healthy, mut misplaced) = (Table::new(), Table::new(), 0);
     for seed in seeds.clone() {
-        let scenario = Scenario::generate(seed);
-        let answer = scenario.node.load().diagnose(json!({"window": "all"}));
-        let warnings = node::warnings(&answer);
-        let (row, is_right) = match scenario.fault {
-            Some((fault, index)) => {
-                misplaced += u32::from(warnings.iter().any(|finding| finding["index"] != index));
-                let found = warnings.iter().any(|finding| finding["kind"] == fault.kind() && finding["index"] == index);
-                (sick.entry(fault.kind().into()), found)
-            }
-            None => (healthy.entry(format!("{:?}", scenario.workload)), warnings.is_empty()),
-        };
-        let (count, wrong) = row.or_default();
-        (*count, *wrong) = (*count + 1, *wrong + u32::from(!is_right));
-        if !is_right {
-            let said: Vec<_> = warnings.iter().filter_map(|finding| finding["summary"].as_str()).take(2).collect();
-            eprintln!("seed {seed}: {}: {said:?}", scenario.description);
+        let trial = trial::run(seed);
+        let (count, wrong) = if trial.is_sick { &mut sick } else { &mut healthy }.entry(trial.what).or_default();
+        *count += 1;
+        *wrong += u32::from(trial.mistake.is_some());
+        misplaced += u32::from(trial.is_misplaced);
+        if let Some(mistake) = trial.mistake {
+            eprintln!("{mistake}");
         }
     }
 
@@ -52,9 +39,9 @@ fn main() -> ExitCode {
     let found = 1.0 - print("Planted fault", "Missed", &sick);
     let false_alarms = print("Healthy workload", "Warned of", &healthy);
     println!("\nFound: {:.1}% (target: at least {}%)", 100.0 * found, 100.0 * LEAST_FOUND);
-    println!("False alarms: {:.2}% (target: at most {}%)", 100.0 * false_alarms, 100.0 * MOST_FALSE_ALARMS);
+    println!("False alarms: {:.2}% (target: none)", 100.0 * false_alarms);
     println!("Sick scenarios with a warning on a GPU other than the sick one: {misplaced}");
-    if found >= LEAST_FOUND && false_alarms <= MOST_FALSE_ALARMS { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    if found >= LEAST_FOUND && false_alarms == 0.0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 /// Returns the share that went wrong.

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use gpulore_model::Metric::*;
-use gpulore_model::{Event, EventKind, Process, ProcessKind, Record, Severity, throttle};
+use gpulore_model::{Event, EventKind, Process, ProcessKind, Record, Severity, throttle, xid};
 
 use crate::node::{Moment, Node, START, python};
 use crate::workload::{Demand, Habits, OTHERS, TRAINING, Workload, between};
@@ -35,10 +35,17 @@ pub enum Fault {
     RowRemap,
     Xid,
     Lost,
+    NvlinksDown,
+    ResetRequired,
+    Unresponsive,
+    NoDriver,
+    Orphan,
+    Oom,
+    Slowdown,
 }
 
 /// A fault that must be inferred is planted more often than one that the driver reports.
-const FAULTS: [Fault; 16] = {
+const FAULTS: [Fault; 26] = {
     use Fault::*;
     [
         Leak,
@@ -57,6 +64,16 @@ const FAULTS: [Fault; 16] = {
         RowRemap,
         Xid,
         Lost,
+        NvlinksDown,
+        ResetRequired,
+        Unresponsive,
+        NoDriver,
+        Orphan,
+        Orphan,
+        Oom,
+        Oom,
+        Slowdown,
+        Slowdown,
     ]
 };
 
@@ -69,11 +86,17 @@ impl Fault {
             Self::Straggler => "straggler",
             Self::Thermal => "thermal_throttle",
             Self::PowerBrake => "power_brake",
-            Self::NarrowLink => "link_degraded",
+            Self::NarrowLink | Self::NvlinksDown => "link_degraded",
             Self::Ecc => "ecc",
             Self::RowRemap => "row_remap",
             Self::Xid => "xid",
             Self::Lost => "gpu_lost",
+            Self::ResetRequired => "reset_required",
+            Self::Unresponsive => "gpu_unresponsive",
+            Self::NoDriver => "driver_unavailable",
+            Self::Orphan => "orphaned_memory",
+            Self::Oom => "likely_oom",
+            Self::Slowdown => "utilization_drop",
         }
     }
 }
@@ -83,6 +106,8 @@ pub struct Scenario {
     pub workload: Workload,
     /// With the index of its GPU.
     pub fault: Option<(Fault, u32)>,
+    /// For how long the last driver call for that GPU, or else for the first, has been under way.
+    pub unanswered_ms: Option<i64>,
     pub description: String,
 }
 
@@ -91,6 +116,9 @@ struct Gpu {
     model: Model,
     noise: f64,
     has_bus: bool,
+    /// The lanes of its slot, and its NVLinks that are connected.
+    lanes: f64,
+    nvlinks: f64,
     /// Chips differ in the clock that they reach.
     silicon: f64,
     /// What, from which second, for how many seconds, and how badly from 0 to 1.
@@ -101,26 +129,34 @@ impl Scenario {
     pub fn generate(seed: u64) -> Self {
         let random = &mut Rng::with_seed(seed);
         let fault = (seed % 2 == 1).then(|| pick(random, &FAULTS));
-        let kinds = if fault.is_some() || random.bool() { &TRAINING } else { &OTHERS };
+        let kinds = if fault.is_some() || random.bool() { &TRAINING[..] } else { &OTHERS };
         let workload = pick(random, kinds);
         let (model, (interval_s, most_hours)) = (pick(random, &MODELS), pick(random, &RECORDINGS));
+        // A recording that is coarser than the few seconds in which memory is full cannot show that it was.
+        let (interval_s, most_hours) =
+            if fault == Some(Fault::Oom) { pick(random, &RECORDINGS[..3]) } else { (interval_s, most_hours) };
         let length = (between(random, 2.0, most_hours) * 3600.0).round();
-        let count = pick(random, &[1, 2, 4, 8][usize::from(fault == Some(Fault::Straggler))..]);
+        let count =
+            pick(random, &[1, 2, 4, 8][usize::from(matches!(fault, Some(Fault::Straggler | Fault::NvlinksDown)))..]);
         let (noise, sick, gravity) = (between(random, 0.0, 0.06), random.u32(..count), random.f64());
         let lasts = between(random, 40.0 * 60.0, 0.8 * length);
         let onset = length - lasts;
         // A quarter are recorded without processes, a quarter without the memory bus, and a quarter have a gap.
         let (has_processes, has_bus) = (random.u8(..4) > 0, random.u8(..4) > 0);
+        let has_processes = has_processes || fault == Some(Fault::Orphan);
+        let lanes = pick(random, &[8.0, 16.0, 16.0]);
+        let nvlinks = pick(random, &[0.0, 4.0, 12.0, 18.0][usize::from(fault == Some(Fault::NvlinksDown))..]);
         let gap_at = if random.u8(..4) == 0 { between(random, 0.1, 0.9) * length } else { length };
         let gap = gap_at..gap_at + between(random, 60.0, 0.05 * length);
 
         let mut node = Node::new(length as i64, interval_s);
+        let fault_of_all = fault;
         let shared = Habits::draw(random, length);
         for index in 0..count {
             let is_one_job = TRAINING.contains(&workload);
             let habits = if is_one_job { shared.clone() } else { Habits::draw(random, length) };
             let fault = fault.filter(|_| index == sick).map(|fault| (fault, onset, lasts, gravity));
-            let gpu = Gpu { model, noise, has_bus, silicon: between(random, 0.94, 1.0), fault };
+            let gpu = Gpu { model, noise, has_bus, lanes, nvlinks, silicon: between(random, 0.94, 1.0), fault };
             // Half of the separate jobs have nothing but their numbers to tell them apart.
             let script = (!is_one_job && seed.is_multiple_of(4)).then(|| format!("job{index}.py"));
             node.gpu(index, model.0, |second| {
@@ -130,19 +166,23 @@ impl Scenario {
                 if let Some(job) = demand.job {
                     let kind = if workload == Workload::Desktop { ProcessKind::Graphics } else { ProcessKind::Compute };
                     let process = Process { kind, script: script.clone(), ..python(1000 * (index + 1) + job) };
-                    moment = moment.held_by(process, demand.memory * model.1);
+                    moment = moment.held_by(process, (demand.memory - demand.uncharged) * model.1);
                 }
                 moment.processes = moment.processes.filter(|_| has_processes);
-                if gap.contains(&second) { Moment::default() } else { moment }
+                let is_driverless = fault_of_all == Some(Fault::NoDriver) && second >= onset;
+                if gap.contains(&second) || is_driverless { Moment::default() } else { moment }
             });
         }
         let at = START + onset as i64 * 1000;
         let event = match fault {
-            Some(Fault::Xid) => Some(Event {
-                xid: Some(48),
-                ..Event::new(at, EventKind::Xid, Severity::Critical, "XID 48").because("hardware")
-            }),
+            Some(Fault::Xid) => Some(xid::event(at, pick(random, &[48, 79, 95, 119, 140, 155]), None)),
             Some(Fault::Lost) => Some(Event::new(at, EventKind::GpuLost, Severity::Critical, "Lost")),
+            None if random.u8(..4) == 0 => Some(xid::event(at, pick(random, &[43, 63, 92, 121]), None)),
+            _ => None,
+        };
+        let unanswered_ms = match fault {
+            Some(Fault::Unresponsive) => Some(random.i64(30_000..600_000)),
+            None if random.u8(..4) == 0 => Some(random.i64(3000..30_000)),
             _ => None,
         };
         let key = node.key(sick);
@@ -154,7 +194,7 @@ impl Scenario {
             length / 3600.0,
             fault.map(|fault| format!(", {fault:?} of {gravity:.2} for {:.1} h", lasts / 3600.0)).unwrap_or_default(),
         );
-        Self { node, workload, fault: fault.map(|fault| (fault, sick)), description }
+        Self { node, workload, fault: fault.map(|fault| (fault, sick)), unanswered_ms, description }
     }
 }
 
@@ -177,6 +217,17 @@ impl Gpu {
             Fault::Straggler => slowed(0.8 - 0.3 * gravity),
             Fault::Thermal => slowed(0.95 - 0.3 * gravity),
             Fault::PowerBrake => slowed(0.3),
+            Fault::Orphan => Demand { job: None, ..demand.paused() },
+            // Memory fills up within 10 s to 10 min, the job holds on for up to 15 s, and then it is gone.
+            Fault::Oom => match (second - onset) / (10.0 + 590.0 * gravity) {
+                filled if filled < 1.0 => Demand { memory: demand.memory + (0.995 - demand.memory) * filled, ..demand },
+                _ if second - onset < 25.0 + 590.0 * gravity => Demand { memory: 0.995, ..demand },
+                _ => Demand::default(),
+            },
+            Fault::Slowdown => {
+                let share = 0.6 - 0.45 * gravity;
+                Demand { utilization: demand.utilization * share, power: demand.power * share, ..demand }
+            }
             _ => demand,
         }
     }
@@ -209,7 +260,13 @@ impl Gpu {
             (ThrottleReasons, mask as f64),
             (PcieGeneration, if busy { 4.0 } else { 1.0 }),
             (PcieGenerationMax, 4.0),
-            (PcieWidth, if has(Fault::NarrowLink) { 4.0 } else { 16.0 }),
+            (PcieWidth, if has(Fault::NarrowLink) { 4.0 } else { self.lanes }),
+            (
+                NvlinkActive,
+                if self.fault.is_some_and(|fault| fault.0 == Fault::NvlinksDown) { 0.0 } else { self.nvlinks },
+            ),
+            (NvlinkTotal, 18.0),
+            (RecoveryAction, f64::from(has(Fault::ResetRequired))),
             (PcieWidthMax, 16.0),
             (EccCorrected, (second * self.noise / 1000.0).floor()),
             (EccUncorrected, f64::from(has(Fault::Ecc))),

@@ -20,6 +20,9 @@ pub enum Workload {
     ServerWithFewRequests,
     JobsOneAfterAnother,
     JobsSideBySide,
+    JobsThatReserveAll,
+    ServerWithADay,
+    ManagedMemory,
     Desktop,
     Free,
 }
@@ -29,12 +32,15 @@ use Workload::*;
 /// Those in which every GPU works for one job, so that any fault can be planted in them.
 pub const TRAINING: [Workload; 7] =
     [SteadyTraining, AllocatesThenHolds, SettlingAllocator, Sawtooth, CheckpointPauses, WaitsAtABarrier, PowerCapped];
-pub const OTHERS: [Workload; 7] = [
+pub const OTHERS: [Workload; 10] = [
     MemoryBoundInference,
     TrainingThenInference,
     ServerWithFewRequests,
     JobsOneAfterAnother,
     JobsSideBySide,
+    JobsThatReserveAll,
+    ServerWithADay,
+    ManagedMemory,
     Desktop,
     Free,
 ];
@@ -47,6 +53,8 @@ pub struct Demand {
     pub power: f64,
     pub memory: f64,
     pub clock: f64,
+    /// The part of `memory` that the driver charges to no process.
+    pub uncharged: f64,
     /// Which of the GPU's successive jobs it is, if any.
     pub job: Option<u32>,
 }
@@ -82,6 +90,7 @@ impl Habits {
             power: between(0.55, 0.92),
             memory: between(0.15, 0.55),
             clock: between(0.8, 1.0),
+            uncharged: 0.0,
             job: Some(0),
         };
         let (period, mean_wait) = (between(900.0, 3600.0), between(20.0, 1800.0));
@@ -117,8 +126,17 @@ impl Habits {
                 let kind = if job % 3 == 2 { inference } else { work };
                 Demand { memory: 0.1 + (0.08 * f64::from(job)) % 0.8, job: Some(job), ..kind }
             }
+            JobsThatReserveAll if !pausing => {
+                let filled = (second % period / (20.0 + 200.0 * share)).min(1.0);
+                Demand { memory: (0.975 + 0.02 * share) * filled, job: Some((second / period) as u32), ..work }
+            }
+            ServerWithADay => {
+                let daytime = ((second + turn) / 86_400.0 * std::f64::consts::TAU).cos();
+                Demand { utilization: 0.45 + (0.1 + 0.25 * share) * daytime, memory: 0.9, ..inference }
+            }
+            ManagedMemory => Demand { uncharged: 0.9 * work.memory, ..work },
             Desktop => Demand { utilization: 0.02 * share, memory: 0.02 + 0.06 * share, ..work.paused() },
-            JobsOneAfterAnother | Free => Demand::default(),
+            JobsOneAfterAnother | JobsThatReserveAll | Free => Demand::default(),
         }
     }
 }

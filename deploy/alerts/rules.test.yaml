@@ -23,6 +23,22 @@ tests:
       - {eval_time: 8m, alertname: GpuJobInTrouble, exp_alerts: []}
       - {eval_time: 11m, alertname: GpuHardwareFault, exp_alerts: []}
 
+  - name: a fault's action is a label, a machine's needs no GPU, and what needs no operator is no alert
+    interval: 1m
+    input_series:
+      - series: gpulore_finding{host_name="a", kind="driver_unavailable", severity="critical", hardware="true", action="reboot"}
+        values: 1x10
+      - series: gpulore_finding{host_name="b", gpu_index="0", hw_id="GPU-0", kind="xid", severity="warning", hardware="true", action="restart_job"}
+        values: 1x10
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: GpuHardwareFault
+        exp_alerts:
+          - exp_labels: {host_name: "a", kind: "driver_unavailable", severity: "critical", action: "reboot"}
+            exp_annotations:
+              summary: "a has a fault: driver_unavailable"
+              description: "Its action is reboot. Run gpulore diagnose on the node for the evidence and what to do."
+
   - name: a job's trouble is not the hardware's, and information is no alert
     interval: 1m
     input_series:

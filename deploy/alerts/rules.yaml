@@ -4,14 +4,14 @@ groups:
   - name: gpulore-hardware
     rules:
       - alert: GpuHardwareFault
-        # The finding's own severity, warning or critical, is the alert's.
+        # The finding's own severity, warning or critical, is the alert's. A node of an earlier release sends no action.
         expr: |
-          max by (host_name, gpu_index, hw_id, kind, severity) (
-            last_over_time(gpulore_finding{hardware="true", severity!="info"}[5m])
+          max by (host_name, gpu_index, hw_id, kind, severity, action) (
+            last_over_time(gpulore_finding{hardware="true", severity!="info", action!~"none|watch|restart_job"}[5m])
           ) == 1
         annotations:
-          summary: "GPU {{ $labels.gpu_index }} of {{ $labels.host_name }} has a fault: {{ $labels.kind }}"
-          description: Run gpulore diagnose on the node for the evidence and what to do.
+          summary: "{{ with $labels.gpu_index }}GPU {{ . }} of {{ end }}{{ $labels.host_name }} has a fault: {{ $labels.kind }}"
+          description: "{{ with $labels.action }}Its action is {{ . }}. {{ end }}Run gpulore diagnose on the node for the evidence and what to do."
 
       - alert: GpuNotObserved
         expr: max by (host_name, gpu_index, hw_id) (last_over_time(gpulore_gpu_up{hw_parent=""}[5m])) == 0
@@ -37,7 +37,7 @@ groups:
     rules:
       - alert: GpuJobInTrouble
         expr: |
-          max by (host_name, gpu_index, hw_id, kind, process_pid) (
+          max by (host_name, gpu_index, hw_id, kind, action, process_pid) (
             last_over_time(gpulore_finding{hardware="false", severity!="info"}[5m])
           ) == 1
         for: 5m

@@ -3,9 +3,9 @@
 use std::cell::{OnceCell, RefCell};
 
 use gpulore_model::{
-    Aggregate, Caveat, Detail, Event, EventQuery, Extent, Finding, Focus, Gpu, GpuId, Grouping, Page, ProcessId,
-    ProcessQuery, ProcessRecord, ProcessSample, ReadError, Reader, Reading, SeriesId, Snapshot, Step, Steps, Timestamp,
-    UsageGroup, Window,
+    Aggregate, Caveat, Detail, Episode, Event, EventQuery, Extent, Finding, Focus, Gpu, GpuId, Grouping, Page,
+    ProcessId, ProcessQuery, ProcessRecord, ProcessSample, ReadError, Reader, Reading, SeriesId, Snapshot, Step, Steps,
+    Timestamp, UsageGroup, Window,
 };
 use serde::de::DeserializeOwned;
 
@@ -200,6 +200,10 @@ impl Reader for View<'_> {
     }
 
     fn reported_findings(&self, gpus: &[GpuId], window: Window) -> Result<Option<Vec<Finding>>, ReadError> {
+        Ok(Some(findings::read(self, gpus, window)?.into_iter().filter_map(Finding::of).collect()))
+    }
+
+    fn reported_episodes(&self, gpus: &[GpuId], window: Window) -> Result<Option<Vec<Episode>>, ReadError> {
         findings::read(self, gpus, window).map(Some)
     }
 

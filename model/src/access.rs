@@ -95,6 +95,14 @@ impl Access {
         snapshot
     }
 
+    fn without_processes(&self, mut episodes: Vec<Episode>) -> Vec<Episode> {
+        if self.hide_processes {
+            episodes.retain(|episode| !episode.tells_of_processes);
+            episodes.iter_mut().for_each(|episode| episode.process = None);
+        }
+        episodes
+    }
+
     fn strip(&self, reading: &mut Reading) {
         if self.hide_processes {
             reading.values.remove(&Metric::ProcessCount);
@@ -261,20 +269,16 @@ impl Reader for RestrictedReader<'_> {
 
     fn episodes(&self, gpus: &[GpuId], window: Window) -> Result<Vec<Episode>, ReadError> {
         self.check(gpus.iter().copied())?;
-        let mut episodes = self.inner.episodes(gpus, window)?;
-        if self.access.hide_processes {
-            episodes.retain(|episode| !episode.tells_of_processes);
-            episodes.iter_mut().for_each(|episode| episode.process = None);
-        }
-        Ok(episodes)
+        Ok(self.access.without_processes(self.inner.episodes(gpus, window)?))
     }
 
     fn reported_findings(&self, gpus: &[GpuId], window: Window) -> Result<Option<Vec<Finding>>, ReadError> {
+        Ok(self.reported_episodes(gpus, window)?.map(|episodes| episodes.into_iter().filter_map(Finding::of).collect()))
+    }
+
+    fn reported_episodes(&self, gpus: &[GpuId], window: Window) -> Result<Option<Vec<Episode>>, ReadError> {
         self.check(gpus.iter().copied())?;
-        let mut findings = self.inner.reported_findings(gpus, window)?;
-        // A reported summary never names a process, so the PID is all that there is to hide.
-        findings.iter_mut().flatten().filter(|_| self.access.hide_processes).for_each(|finding| finding.pid = None);
-        Ok(findings)
+        Ok(self.inner.reported_episodes(gpus, window)?.map(|episodes| self.access.without_processes(episodes)))
     }
 
     fn focus(&self, focus: Focus) {

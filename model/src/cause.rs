@@ -4,6 +4,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::{EnumString, IntoStaticStr};
 
+use crate::Severity;
+
 /// An event's `reason`. It is stored and shown as its word, such as `power_brake`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, EnumString, IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
@@ -45,6 +47,11 @@ pub enum Cause {
     NotRunning,
     Paused,
     Suspend,
+    // Of a gap that the store itself made.
+    Damage,
+    DamagedJournal,
+    StoreFull,
+    StoreReplaced,
 }
 
 impl Cause {
@@ -85,6 +92,15 @@ pub enum Action {
 impl Action {
     pub fn word(self) -> &'static str {
         self.into()
+    }
+
+    /// For a finding from a release that gave no action.
+    pub fn presumed(is_an_active_fault: bool, severity: Severity) -> Self {
+        match severity {
+            Severity::Info => Self::None,
+            _ if is_an_active_fault => Self::Inspect,
+            _ => Self::Watch,
+        }
     }
 
     /// Whether it is work for the machine's operator, rather than for a job's owner or for nobody.

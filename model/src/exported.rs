@@ -45,7 +45,7 @@ instruments! {
     XID_COUNT Counter "gpulore.xid.count" "{xid}" "XIDs since the recorder started";
     EVENT Gauge "gpulore.event" "ms" "Unix time at which an event began, stamped with its start or its end";
     FINDING Gauge "gpulore.finding" "" "1 while a finding of the last day is active, 0 once it is not";
-    FINDING_SEEN Gauge "gpulore.finding.seen" "ms" "Unix time at which a finding began, and was last made";
+    FINDING_SEEN Gauge "gpulore.finding.seen" "ms" "Unix time at which a finding began, ended, and was last made";
     FINDING_EVIDENCE Gauge "gpulore.finding.evidence" "" "A number behind a finding";
     PROCESS_MEMORY Gauge "gpulore.process.memory.usage" "By" "GPU memory that a process holds";
     PROCESS_MEMORY_MAX Gauge "gpulore.process.memory.usage.max" "By" "Most GPU memory that a process held in the step";
@@ -129,7 +129,7 @@ pub mod key {
     pub const MIG_PROFILE: &str = "gpu.mig.profile";
     pub const STATUS: &str = "status";
     pub const STEP_MS: &str = "step_ms";
-    /// [`super::FIRST`] or [`super::LAST`].
+    /// [`super::FIRST`] or [`super::LAST`]; of a finding, also [`super::ENDED`].
     pub const EDGE: &str = "edge";
     /// [`super::OBSERVED`], [`super::HELD`], [`super::BUSY`] or [`super::IDLE`].
     pub const STATE: &str = "state";
@@ -157,6 +157,8 @@ pub mod key {
     pub const HARDWARE: &str = "hardware";
     /// From 2, on findings that no other attribute tells apart.
     pub const ORDINAL: &str = "ordinal";
+    pub const ACTION: &str = "action";
+    pub const FINDING_ID: &str = "finding.id";
     pub const ADVICE: &str = "advice";
     pub const EVIDENCE: &str = "evidence";
     pub const SOURCE: &str = "source";
@@ -164,6 +166,7 @@ pub mod key {
 
 pub const FIRST: &str = "first";
 pub const LAST: &str = "last";
+pub const ENDED: &str = "ended";
 pub const OBSERVED: &str = "observed";
 pub const HELD: &str = "held";
 pub const BUSY: &str = "busy";

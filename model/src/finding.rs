@@ -1,6 +1,8 @@
 //! What a diagnosis found. One stretch of one trouble is an [`Episode`]. A recorder stores each as it begins and again
 //! as it ends, and an answer shows the episodes of one trouble together, as one finding.
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use schemars::JsonSchema;
@@ -52,6 +54,31 @@ impl FindingKind {
     pub fn word(self) -> &'static str {
         self.into()
     }
+
+    /// What it is called where its sentence is not at hand, as in a fleet.
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::GpuLost => "A lost GPU",
+            Self::Xid => "An XID",
+            Self::Ecc => "Memory errors",
+            Self::RowRemap => "Remapping of memory rows",
+            Self::ThermalThrottle => "Thermal throttling",
+            Self::PowerBrake => "The power brake",
+            Self::PowerCapped => "Running at the power limit",
+            Self::LinkDegraded => "A degraded link",
+            Self::MemoryLeak => "A job's memory growing as a leak does",
+            Self::MemoryNearFull => "Memory nearly full",
+            Self::IdleHolder => "A job holding memory without work",
+            Self::SuspectedHang => "A job that seems to hang",
+            Self::Straggler => "Slower than its peers",
+            Self::DriverUnavailable => "A driver that does not start",
+            Self::GpuUnresponsive => "Driver calls that do not return",
+            Self::ResetRequired => "The driver asking for a reset",
+            Self::OrphanedMemory => "Memory that no process accounts for",
+            Self::LikelyOom => "A job that likely ran out of memory",
+            Self::UtilizationDrop => "A job's utilization falling",
+        }
+    }
 }
 
 /// One stretch of one trouble. A store keeps `kind` and `action` as their words, which `parse` reads back.
@@ -87,9 +114,63 @@ impl Episode {
         self.ended_at.is_none()
     }
 
+    /// A job's trouble never does, nor does what needs no operator.
+    pub fn counts_against_the_node(&self) -> bool {
+        self.is_active() && self.hardware && self.action.concerns_the_node()
+    }
+
+    /// One number of its evidence.
+    pub fn number(&self, name: &str) -> Option<f64> {
+        self.evidence.iter().find(|(own, _)| own == name).map(|&(_, value)| value)
+    }
+
     /// Whether any of it lies in `window`. One that is over in an instant does if that instant does.
     pub fn touches(&self, window: Window) -> bool {
         self.since < window.end && self.ended_at.is_none_or(|end| end > window.start || self.since >= window.start)
+    }
+}
+
+/// The episodes of one trouble on one GPU, which an answer shows as one finding.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Trouble {
+    pub latest: Episode,
+    /// Oldest first.
+    pub earlier: Vec<Episode>,
+}
+
+impl Trouble {
+    /// Worst first. A program's runs share a trouble, but two that go on at once are two.
+    /// Where a trouble has been a warning, its episodes that were only information are left out.
+    pub fn all_of(mut episodes: Vec<Episode>) -> Vec<Self> {
+        episodes.sort_by_key(|episode| (episode.is_active(), episode.since));
+        let mut alike: BTreeMap<_, Vec<Episode>> = BTreeMap::new();
+        for episode in episodes {
+            let program = episode.process.as_ref().filter(|_| episode.tells_of_processes);
+            let what = match program {
+                Some(process) => [process.user.clone(), process.name.clone(), process.script.clone()],
+                None => [Some(episode.variant.clone()), None, None],
+            };
+            alike.entry((episode.gpu, episode.kind, what)).or_default().push(episode);
+        }
+        let mut troubles = Vec::new();
+        for mut episodes in alike.into_values() {
+            if episodes.iter().any(|episode| episode.severity > Severity::Info) {
+                episodes.retain(|episode| episode.severity > Severity::Info);
+            }
+            let Some(latest) = episodes.pop() else { continue };
+            let (at_once, earlier): (Vec<_>, _) = episodes.into_iter().partition(Episode::is_active);
+            troubles.push(Self { latest, earlier });
+            troubles.extend(at_once.into_iter().map(|latest| Self { latest, earlier: Vec::new() }));
+        }
+        troubles.sort_by_key(|Self { latest, .. }| {
+            (
+                Reverse((latest.severity, latest.is_active(), latest.hardware)),
+                latest.kind,
+                latest.gpu,
+                Reverse(latest.since),
+            )
+        });
+        troubles
     }
 }
 
@@ -97,22 +178,4 @@ impl Episode {
 pub trait FindingLog: Send + Sync {
     /// Takes the place of any earlier episode with the same `id`, whose `since` and `ended_at` may have differed.
     fn keep(&self, episode: Episode);
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Finding {
-    pub kind: FindingKind,
-    pub severity: Severity,
-    pub gpu: GpuId,
-    pub pid: Option<u32>,
-    pub since: Timestamp,
-    /// False once its cause has ended, or a reset or reboot has cured it.
-    pub active: bool,
-    /// Whether the machine is at fault, rather than a job. Only these may drain a node.
-    pub hardware: bool,
-    pub summary: String,
-    /// Numbers, each named with its unit.
-    pub evidence: Vec<(String, f64)>,
-    /// One of a few fixed texts, so it names no process and can be exported as a label.
-    pub advice: String,
 }

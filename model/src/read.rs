@@ -85,6 +85,11 @@ pub trait Reader {
         Ok(None)
     }
 
+    /// The latest episode of each trouble that the nodes have diagnosed, in the same case.
+    fn reported_episodes(&self, gpus: &[GpuId], window: Window) -> Result<Option<Vec<Episode>>, ReadError> {
+        Ok(self.reported_findings(gpus, window)?.map(|findings| findings.into_iter().map(Episode::from).collect()))
+    }
+
     /// Says what the question needs, before the reads that it concerns. A backend may then leave out the rest.
     fn focus(&self, _focus: Focus) {}
 

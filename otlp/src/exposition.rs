@@ -13,8 +13,8 @@ use parking_lot::Mutex;
 
 use crate::Sources;
 use crate::series::{
-    Attributes, FindingCache, Point, Points, ProcessStep, Subject, XidTally, add_findings, add_presence, add_processes,
-    add_value, subjects,
+    Attributes, Findings, Point, Points, ProcessStep, Subject, XidTally, add_presence, add_processes, add_value,
+    subjects,
 };
 
 /// The figures of [`Health`] that are shown.
@@ -27,12 +27,12 @@ const FIGURES: [(&str, Instrument); 3] = [
 pub struct Exposition {
     sources: Sources,
     health: Vec<Arc<dyn Health>>,
-    memory: Mutex<(XidTally, FindingCache)>,
+    memory: Mutex<(XidTally, Findings)>,
 }
 
 impl Exposition {
     pub fn new(sources: Sources, health: Vec<Arc<dyn Health>>) -> Self {
-        let memory = Mutex::new((XidTally::new(sources.clock.now()), FindingCache::default()));
+        let memory = Mutex::new((XidTally::new(sources.clock.now()), Findings::default()));
         Self { sources, health, memory }
     }
 
@@ -71,7 +71,8 @@ impl Exposition {
     ) {
         let (xids, findings) = &mut *self.memory.lock();
         let counted = xids.read_until(reader, subjects, now).is_ok();
-        let findings = findings.at(&self.sources, now);
+        findings.read(&self.sources, reader, subjects, now);
+        findings.add(points, None, &Attributes::of_host(&self.sources), now);
         for subject @ Subject { gpu, attributes } in subjects.iter().filter(|subject| !subject.gpu.retired) {
             if !live.iter().any(|live| live.info.uuid == gpu.info.uuid) {
                 if gpu.is_mig() {
@@ -82,7 +83,7 @@ impl Exposition {
             if counted && !gpu.is_mig() {
                 xids.add(points, subject, &[now], false);
             }
-            add_findings(points, attributes, findings.iter().filter(|finding| finding.gpu == gpu.id), &[now], false);
+            findings.add(points, Some(gpu.id), attributes, now);
         }
     }
 

@@ -19,7 +19,7 @@ pub use exporter::Exporter;
 pub use exposition::Exposition;
 pub use traces::{TraceGuard, traces_from_env, traces_from_vars};
 
-/// The diagnosis of the day up to a time.
+/// Findings of the day up to a time, to be exported besides those that the history has stored.
 pub type Diagnose = dyn Fn(Timestamp) -> Result<Vec<Finding>, ReadError> + Send + Sync;
 
 /// What is exported. `history` and `live` show only what may leave the machine.

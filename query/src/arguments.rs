@@ -62,6 +62,7 @@ fn convert(value: &Value, schema: &Value) -> Result<Value, String> {
             _ => Err("takes one value, not several".into()),
         },
         (Some("integer"), _) => integer(value, schema),
+        (Some("boolean"), _) => boolean(value),
         (_, Value::String(text)) => choice(text.trim(), schema),
         (_, Value::Number(number)) => {
             choice(&whole_number(value).map_or(number.to_string(), |n| n.to_string()), schema)
@@ -106,6 +107,14 @@ fn integer(value: &Value, schema: &Value) -> Result<Value, String> {
     let most = schema["maximum"].as_i64().unwrap_or(u32::MAX.into());
     let number = whole_number(value).filter(|number| (least..=most).contains(number));
     number.map(Value::from).ok_or_else(|| format!("{} is not a whole number from {least} to {most}", shown(value)))
+}
+
+fn boolean(value: &Value) -> Result<Value, String> {
+    match value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_lowercase()).as_str() {
+        "true" | "1" | "yes" => Ok(true.into()),
+        "false" | "0" | "no" => Ok(false.into()),
+        _ => Err(format!("{} is neither true nor false", shown(value))),
+    }
 }
 
 /// The text itself or, where the schema lists values, the one that it names in any letter case.

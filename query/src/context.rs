@@ -6,6 +6,7 @@ use gpulore_model::text::{bounded, inert};
 use gpulore_model::time::{local_zone_name, parse_time};
 use gpulore_model::{Focus, History, Live, ReadError, Reader, Snapshot, Timestamp};
 
+use crate::diagnosis::Present;
 use crate::envelope::Envelope;
 use crate::error::in_argument;
 use crate::{Call, Engine, Error, Recording};
@@ -82,6 +83,12 @@ impl<'a> Context<'a> {
     /// The present, if it is known anyway: a historical question never loads the driver.
     pub fn snapshot_if_recording(&self) -> Option<Snapshot> {
         (self.engine.recording != Recording::Off || self.engine.simulated).then(|| self.snapshot().ok()).flatten()
+    }
+
+    /// The same with the driver's state, which is known also when there is no driver.
+    pub fn present_if_recording(&self) -> Option<Present> {
+        let is_known = self.engine.recording != Recording::Off || self.engine.simulated;
+        is_known.then(|| Present::of(self.live, self.snapshot().unwrap_or_default(), self.engine.clock.as_ref()))
     }
 
     /// Reads the time that was given for the argument `name`.

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use gpulore_model::time::DAY_MS;
-use gpulore_model::{Clock, Finding, Gpu, Health, History, Live, ReadError, Snapshot, SourceHealth, Timestamp, Window};
+use gpulore_model::{Access, Clock, Health, History, Live, ReadError, Snapshot, SourceHealth};
 
 use crate::context::Context;
-use crate::{Answerer, Call, Entry, Error, ErrorKind, Policy, Tools, diagnosis, export};
+use crate::diagnosis::{Evaluator, Fitness, Machine, Requirements};
+use crate::{Answerer, Call, Entry, Error, ErrorKind, Policy, Tools, export};
 
 /// Whether new samples are arriving.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +35,10 @@ pub struct Engine {
     /// The parts that `status` reports on.
     pub health: Vec<Arc<dyn Health>>,
     pub simulated: bool,
+    /// This machine's name, for findings that are no GPU's.
+    pub host_name: Option<String>,
+    /// What stores this machine's findings, in a recorder.
+    pub evaluator: Option<Arc<Evaluator>>,
 }
 
 struct NoCollector;
@@ -56,6 +60,8 @@ impl Engine {
             policy: Policy::default(),
             health: Vec::new(),
             simulated: false,
+            host_name: None,
+            evaluator: None,
         }
     }
 
@@ -77,26 +83,26 @@ impl Engine {
         self.health.iter().flat_map(|part| part.sources()).collect()
     }
 
-    /// What `diagnose` finds on this machine's GPUs in the day up to `until`.
-    pub fn findings(&self, until: Timestamp) -> Result<Vec<Finding>, ReadError> {
-        let (history, window, now) = (self.visible_history(), Window::new(until - DAY_MS, until), self.clock.now());
-        let reader = history.reader()?;
-        let inventory = reader.inventory(window)?;
-        let watched = |gpu: &&Gpu| !gpu.imported && !gpu.retired && !gpu.is_mig();
-        let gpus: Vec<Gpu> = inventory.iter().filter(watched).cloned().collect();
-        let is_present = self.recording != Recording::Off && crate::period::reaches(window, now, 60_000);
-        let live = is_present.then(|| self.visible_live().snapshot().ok()).flatten();
-        let subject = diagnosis::Subject {
-            reader: reader.as_ref(),
-            gpus: &gpus,
-            inventory: &inventory,
-            window,
-            now,
-            live: live.as_ref(),
-            sources: &self.sources(),
-            processes_hidden: self.policy.access.hide_processes,
-        };
-        Ok(diagnosis::examine(&subject)?.findings)
+    /// This machine as the policy and `access` let it be seen.
+    pub fn machine(&self, access: &Access) -> Machine {
+        Machine {
+            history: access.history(self.visible_history()),
+            live: access.live(self.visible_live()),
+            clock: self.clock.clone(),
+            health: self.health.clone(),
+            processes_hidden: self.policy.access.hide_processes || access.hide_processes,
+        }
+    }
+
+    /// Whether this machine is fit for jobs.
+    pub fn fitness(&self, call: &Call) -> Result<Fitness, Error> {
+        if self.recording == Recording::Fleet {
+            return Err(Error::bad_argument("health judges one node; ask that node, or use diagnose for a fleet"));
+        }
+        let requirements = Requirements::of(&call.arguments)?;
+        let is_a_first_look = self.recording == Recording::Off;
+        let fitness = Fitness::of(&self.machine(&call.access), &requirements, is_a_first_look);
+        Ok(Fitness { simulated: self.simulated, ..fitness })
     }
 
     /// Writes raw samples as CSV.

@@ -3,6 +3,7 @@
 mod arguments;
 mod blame;
 mod call;
+mod compat;
 mod context;
 mod diagnosis;
 mod energy;
@@ -38,6 +39,7 @@ pub mod answer {
 
 pub use arguments::{Arguments, resolve_local_times};
 pub use call::{Answerer, Call, Policy, Transport};
+pub use diagnosis::{Evaluator, Fitness, Machine, Requirements};
 pub use engine::{Engine, Recording};
 pub use error::{Error, ErrorKind};
 pub use export::export_schema;

@@ -1,6 +1,7 @@
 //! What each command does.
 
 mod ask;
+mod health;
 mod import;
 mod maintain;
 mod mcp;
@@ -33,13 +34,14 @@ pub fn run(invocation: Invocation) -> anyhow::Result<i32> {
 
 fn run_task(settings: Settings, task: Task) -> anyhow::Result<i32> {
     let _logging = logging::start(if matches!(task, Task::Record(_)) { Level::INFO } else { Level::ERROR })?;
-    let takes_a_url = matches!(task, Task::Ask(_) | Task::Record(Recorder::Mcp));
+    let takes_a_url = matches!(task, Task::Ask(_) | Task::Health(_) | Task::Record(Recorder::Mcp));
     if settings.source.url.is_some() && !takes_a_url {
         let why = "this command works only on the GPUs' own machine, so it takes no --url";
         return Err(Error::bad_argument(why).into());
     }
     match task {
         Task::Ask(asked) => return ask::run(&settings, asked),
+        Task::Health(arguments) => return health::run(settings, arguments),
         Task::Record(Recorder::Serve(network)) => serve::run(&settings, network)?,
         Task::Record(Recorder::Mcp) => mcp::run(settings)?,
         Task::Import { log, json } => import::run(&settings, log, json)?,

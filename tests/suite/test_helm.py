@@ -15,7 +15,8 @@ EVERYTHING = (
     "driver.source=host,kernelLog=true,networkPolicy.enabled=true,serviceMonitor.enabled=true,"
     "serviceMonitor.labels.release=prometheus,otlp.endpoint=http://collector:4317,otlp.protocol=grpc,"
     "otlp.headersSecret=otlp,auth.existingSecret=mine,auth.allowedHosts={gpus.example.org},"
-    "priorityClassName=system-node-critical,imagePullSecrets[0].name=pull,podLabels.team=ml"
+    "priorityClassName=system-node-critical,imagePullSecrets[0].name=pull,podLabels.team=ml,"
+    "health.readiness=true,health.expectGpus=8,health.strict=true"
 )
 # The operator's own schema is not at hand, so a ServiceMonitor is checked as an object, and not field by field.
 SERVICE_MONITOR = """
@@ -163,3 +164,10 @@ def test_without_processes_it_sees_nothing_of_other_pods():
     pod = pod_of(rendered("processes.enabled=false"))
     assert not pod["hostPID"] and "supplementalGroups" not in pod["securityContext"]
     assert [volume["name"] for volume in pod["volumes"] if "hostPath" in volume] == ["store"]
+
+
+def test_readiness_can_follow_the_nodes_health_without_hiding_its_history():
+    manifests = rendered("health.readiness=true,health.expectGpus=8")
+    assert pod_of(manifests)["containers"][0]["readinessProbe"]["exec"]["command"][1:] == ["health", "--expect-gpus=8"]
+    service = next(item for item in yaml.safe_load_all(manifests) if item["kind"] == "Service")
+    assert service["spec"]["publishNotReadyAddresses"]

@@ -16,7 +16,7 @@ export function diagnose({ which, when, state, freshMs }) {
 
 /** @param {Context} context @param {Finding} finding */
 function row(context, finding) {
-  const { kind, severity, since, active, summary, advice, evidence } = finding;
+  const { kind, severity, since, ended_at, active, summary, advice, action, evidence, episodes } = finding;
   const numbers = Object.entries(evidence).map(([name, value]) =>
     h("div", {}, h("dt", {}, words(name)), h("dd", {}, figure(value, "", 2))),
   );
@@ -37,9 +37,10 @@ function row(context, finding) {
       h(
         "div.more-detail",
         {},
-        h("p", {}, advice),
+        h("p", {}, action && action !== "none" && h("b.action", {}, `${words(action)}. `), advice),
+        episodes.length > 1 && h("p.episodes", {}, `The latest of ${counted(episodes.length, "episode")} in this window.`),
         h("dl.evidence", {}, numbers),
-        h("a.button", { href: momentLink(finding, since, active ? null : since) }, `Show from ${time(since)}`),
+        h("a.button", { href: momentLink(finding, since, ended_at) }, `Show from ${time(since)}`),
       ),
     ),
   );

@@ -37,6 +37,15 @@ processes:
 # XIDs from the kernel log as well as from NVML. The pod then runs privileged, as root.
 kernelLog: false
 
+health:
+  # Makes a pod ready only while `gpulore health` calls its node fit, so that `kubectl get pods` and alerts on
+  # readiness show sick nodes. The pod stays in its Service, but an unfit node then holds up a rolling update.
+  readiness: false
+  # 0 for any number.
+  expectGpus: 0
+  # Unfit with any active hardware warning too.
+  strict: false
+
 auth:
   # A Secret with the key `token`. If empty, the chart makes one with a random token, and keeps it through upgrades.
   existingSecret: ""

@@ -6,8 +6,8 @@ use gpulore_model::{GpuInfo, ReadError, Steps, Timestamp, Window};
 
 use crate::Sources;
 use crate::series::{
-    Attributes, EventLog, FindingCache, Point, Points, Presence, XidTally, add_findings, add_stored_gpus,
-    add_stored_processes, first_sampled, subjects,
+    Attributes, EventLog, Findings, Point, Points, Presence, XidTally, add_stored_gpus, add_stored_processes,
+    first_sampled, subjects,
 };
 
 /// A stretch is the longest time for which one diagnosis stands.
@@ -24,7 +24,7 @@ pub struct Backlog {
     read: Steps,
     events: EventLog,
     xids: XidTally,
-    findings: FindingCache,
+    findings: Findings,
 }
 
 impl Backlog {
@@ -37,7 +37,7 @@ impl Backlog {
             read: Steps { window: Window::new(cursor, cursor), step_ms: sources.step_ms.max(1) },
             events: EventLog::new(cursor),
             xids: XidTally::new(cursor),
-            findings: FindingCache::default(),
+            findings: Findings::default(),
             sources,
         }
     }
@@ -88,15 +88,16 @@ impl Backlog {
         self.xids.read_until(&*reader, &subjects, window.end)?;
         // The last read that can fail, since it marks events as exported.
         self.events.add_until(&mut points, &*reader, &self.host, &subjects, window.end)?;
+        self.findings.read(&self.sources, &*reader, &subjects, window.end);
         drop(reader);
 
-        let findings = self.findings.at(&self.sources, window.end);
+        let step_ends: Vec<Timestamp> = (0..steps.count()).map(|step| steps.span(step).end).collect();
+        self.findings.push(&mut points, None, &self.host, &step_ends);
         for (subject, stamps) in subjects.iter().zip(&reported) {
             if !subject.gpu.is_mig() {
                 self.xids.add(&mut points, subject, stamps, true);
             }
-            let own = findings.iter().filter(|finding| finding.gpu == subject.gpu.id);
-            add_findings(&mut points, &subject.attributes, own, stamps, true);
+            self.findings.push(&mut points, Some(subject.gpu.id), &subject.attributes, stamps);
         }
         let lag_ms = (self.sources.clock.now() - window.end).max(0);
         points.add(&self.host.series(exported::EXPORT_LAG), window.end, lag_ms as f64 / 1000.0);

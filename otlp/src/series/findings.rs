@@ -1,69 +1,100 @@
-//! Findings as series. Their summaries stay on the node: the numbers in them would make a new series at every step.
+//! The stored findings as series. Their summaries stay on the node: the numbers in them would make a new series at
+//! every step.
 
 use std::collections::HashMap;
 
 use gpulore_model::exported::{self, key};
-use gpulore_model::{Finding, Timestamp};
+use gpulore_model::time::DAY_MS;
+use gpulore_model::{Episode, GpuId, Reader, Timestamp, Trouble, Window};
 
-use super::{Attributes, Points};
+use super::{Attributes, Points, Subject};
 use crate::Sources;
 
-/// A diagnosis reads a day of history, so it is repeated no sooner than this, or than a step if that is shorter.
-const FRESH_MS: i64 = 5000;
 const MAX_ADVICE_CHARS: usize = 500;
 
+/// The latest episode of each trouble of one day.
 #[derive(Default)]
-pub struct FindingCache {
-    as_of: Option<Timestamp>,
-    findings: Vec<Finding>,
+pub struct Findings {
+    latest: Vec<Episode>,
+    /// For each GPU and for the machine, the attributes of the findings that were last pushed as active.
+    pushed: HashMap<Option<GpuId>, Vec<Attributes>>,
 }
 
-impl FindingCache {
-    /// If diagnosis fails, the last findings stand: an alert does not end because a read did.
-    pub fn at(&mut self, sources: &Sources, at: Timestamp) -> &[Finding] {
-        if self.as_of.is_none_or(|as_of| (at - as_of).abs() >= FRESH_MS.min(sources.step_ms)) {
-            self.as_of = Some(at);
-            match (sources.findings)(at) {
-                Ok(findings) => self.findings = findings,
-                Err(error) => tracing::debug!("no diagnosis to export: {error}"),
-            }
+impl Findings {
+    /// Reads the day up to `until`. If that fails, the last findings stand: an alert does not end because a read did.
+    pub fn read(&mut self, sources: &Sources, reader: &dyn Reader, subjects: &[Subject], until: Timestamp) {
+        let gpus: Vec<GpuId> = subjects.iter().map(|subject| subject.gpu.id).collect();
+        let episodes = reader.episodes(&gpus, Window::new(until - DAY_MS, until + 1)).and_then(|mut episodes| {
+            episodes.extend((sources.findings)(until)?.into_iter().map(Episode::from));
+            Ok(episodes)
+        });
+        match episodes {
+            Ok(episodes) => self.latest = Trouble::all_of(episodes).into_iter().map(|trouble| trouble.latest).collect(),
+            Err(error) => tracing::debug!("no findings to export: {error}"),
         }
-        &self.findings
+        // So that none changes its ordinal when another ends.
+        self.latest.sort_by_key(|episode| episode.since);
     }
-}
 
-/// One GPU's findings, at each of `stamps` that is not before they began. `details` adds what a fleet reads.
-pub fn add_findings<'a>(
-    points: &mut Points,
-    gpu: &Attributes,
-    findings: impl Iterator<Item = &'a Finding>,
-    stamps: &[Timestamp],
-    details: bool,
-) {
-    let mut alike: HashMap<Attributes, u32> = HashMap::new();
-    for finding in findings {
-        let xid = finding.evidence.iter().find(|(name, _)| name == key::XID).map(|&(_, xid)| xid as u32);
-        let attributes = (gpu.clone().with(key::KIND, exported::word(finding.kind)))
-            .with(key::SEVERITY, exported::word(finding.severity))
-            .with(key::HARDWARE, finding.hardware.to_string())
-            .with_some(key::PID, finding.pid)
-            .with_some(key::XID, xid);
-        let ordinal = *alike.entry(attributes.clone()).and_modify(|count| *count += 1).or_insert(1);
-        let attributes = attributes.with_some(key::ORDINAL, (ordinal > 1).then_some(ordinal));
+    /// The findings of one GPU or of the machine, for a scrape.
+    pub fn add(&self, points: &mut Points, gpu: Option<GpuId>, subject: &Attributes, now: Timestamp) {
+        for (attributes, episode) in self.of(gpu, subject) {
+            points.add(&attributes.series(exported::FINDING), now, f64::from(episode.is_active()));
+        }
+    }
 
-        let mut values = vec![(attributes.series(exported::FINDING), f64::from(finding.active))];
-        if details {
-            let first = attributes.clone().with(key::EDGE, exported::FIRST);
-            values.push((first.series(exported::FINDING_SEEN), finding.since.0 as f64));
-            values.extend(finding.evidence.iter().map(|(name, value)| {
+    /// The same for a push, at each of `stamps` that is not before they began, with what a fleet reads.
+    pub fn push(&mut self, points: &mut Points, gpu: Option<GpuId>, subject: &Attributes, stamps: &[Timestamp]) {
+        let Some(&first_stamp) = stamps.first() else { return };
+        let mut all = Vec::new();
+        let mut active = Vec::new();
+        for (attributes, episode) in self.of(gpu, subject) {
+            let edge = |edge| attributes.clone().with(key::EDGE, edge);
+            let mut values = vec![(edge(exported::FIRST).series(exported::FINDING_SEEN), episode.since.0 as f64)];
+            values.extend(episode.evidence.iter().map(|(name, value)| {
                 (attributes.clone().with(key::EVIDENCE, name.as_str()).series(exported::FINDING_EVIDENCE), *value)
             }));
+            let state = attributes.series(exported::FINDING);
+            let ended = edge(exported::ENDED).series(exported::FINDING_SEEN);
+            let made = described(edge(exported::LAST), episode).series(exported::FINDING_SEEN);
+            for &at in stamps.iter().filter(|&&at| at >= episode.since) {
+                let ended_at = episode.ended_at.filter(|&end| end <= at);
+                values.iter().for_each(|(series, value)| points.add(series, at, *value));
+                points.add(&state, at, f64::from(ended_at.is_none()));
+                points.add(&ended, at, ended_at.map(|end| end.0 as f64));
+                points.add(&made, at, at.0 as f64);
+            }
+            active.extend(episode.is_active().then(|| attributes.clone()));
+            all.push(attributes);
         }
-        let advice: String = finding.advice.chars().take(MAX_ADVICE_CHARS).collect();
-        let last = attributes.with(key::EDGE, exported::LAST).with(key::ADVICE, advice).series(exported::FINDING_SEEN);
-        for &at in stamps.iter().filter(|&&at| at >= finding.since) {
-            values.iter().for_each(|(series, value)| points.add(series, at, *value));
-            points.add(&last, at, details.then_some(at.0 as f64));
+        // A finding whose action or severity changes goes on as another series, and no backend ends the old by itself.
+        for left in self.pushed.insert(gpu, active).iter().flatten().filter(|earlier| !all.contains(earlier)) {
+            points.add(&left.series(exported::FINDING), first_stamp, 0.0);
         }
     }
+
+    fn of(&self, gpu: Option<GpuId>, subject: &Attributes) -> Vec<(Attributes, &Episode)> {
+        let mut alike: HashMap<Attributes, u32> = HashMap::new();
+        let own = self.latest.iter().filter(|episode| episode.gpu == gpu);
+        own.map(|episode| {
+            let attributes = (subject.clone().with(key::KIND, episode.kind.word()))
+                .with(key::SEVERITY, exported::word(episode.severity))
+                .with(key::HARDWARE, episode.hardware.to_string())
+                .with(key::ACTION, episode.action.word())
+                .with_some(key::PID, episode.process.as_ref().map(|process| process.pid))
+                .with_some(key::XID, episode.number(key::XID).map(|xid| xid as u32));
+            let ordinal = *alike.entry(attributes.clone()).and_modify(|count| *count += 1).or_insert(1);
+            (attributes.with_some(key::ORDINAL, (ordinal > 1).then_some(ordinal)), episode)
+        })
+        .collect()
+    }
+}
+
+/// Adds an episode's texts, which only one of its series carries.
+fn described(attributes: Attributes, episode: &Episode) -> Attributes {
+    let advice: String = episode.advice.chars().take(MAX_ADVICE_CHARS).collect();
+    let attributes = attributes.with(key::ADVICE, advice).with(key::FINDING_ID, episode.id.as_str());
+    let mut process = episode.process.as_deref().cloned().unwrap_or_default();
+    let texts = exported::process_texts(&mut process).into_iter();
+    texts.fold(attributes, |attributes, (name, text)| attributes.with_some(name, text.take()))
 }

@@ -12,7 +12,7 @@ use gpulore_model::exported::{Instrument, key};
 use gpulore_model::{Gpu, GpuInfo, ReadError, Reader, Timestamp, Window};
 
 pub use events::{EventLog, XidTally};
-pub use findings::{FindingCache, add_findings};
+pub use findings::Findings;
 pub use gpus::{Presence, add_presence, add_stored_gpus, add_value, first_sampled};
 pub use processes::{ProcessStep, add_processes, add_stored_processes};
 

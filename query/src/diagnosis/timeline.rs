@@ -1,22 +1,36 @@
-//! A window cut into a bounded number of slots: fine near its end, where "is it still so?" is decided, and coarser before.
+//! A span cut into a bounded number of slots: fine around one moment, where "is it still so?" is decided, and coarser
+//! away from it.
 
 use std::ops::Range;
 
 use gpulore_model::time::{DAY_MS, HOUR_MS, MINUTE_MS};
-use gpulore_model::{ReadError, Step, Steps, Window};
+use gpulore_model::{ReadError, Step, Steps, Timestamp, Window};
 
 /// One series, with an entry for each slot of a [`Timeline`].
 pub type Track = Vec<Option<Step>>;
 
 const SLOTS_PER_TIER: usize = 300;
-/// How far back from the end each tier reaches, and its shortest slot: lengths that a store keeps summaries of.
-const TIERS: [(i64, i64); 3] = [(3 * HOUR_MS, MINUTE_MS), (DAY_MS, 5 * MINUTE_MS), (i64::MAX, HOUR_MS)];
-/// A shorter window is cut finer than by the minute.
-const SHORT_WINDOW_MS: i64 = 10 * MINUTE_MS;
+/// Slots of one length, which is one that a store keeps summaries of.
+struct Tier {
+    /// How far from the focus it reaches.
+    reach_ms: i64,
+    slot_ms: i64,
+}
+
+const TIERS: [Tier; 3] = [
+    Tier { reach_ms: FINE_REACH_MS, slot_ms: MINUTE_MS },
+    Tier { reach_ms: DAY_MS, slot_ms: 5 * MINUTE_MS },
+    Tier { reach_ms: Timestamp::MAX.0, slot_ms: HOUR_MS },
+];
+/// This much on each side of the focus is cut by the minute.
+pub const FINE_REACH_MS: i64 = 3 * HOUR_MS;
+/// A shorter span is cut finer than by the minute.
+const SHORT_SPAN_MS: i64 = 10 * MINUTE_MS;
 
 #[derive(Debug, Default)]
 pub struct Timeline {
     tiers: Vec<Steps>,
+    interval_ms: i64,
     /// Oldest first.
     pub slots: Vec<Window>,
 }
@@ -31,19 +45,61 @@ pub struct Run {
 }
 
 impl Timeline {
-    pub fn new(window: Window, interval_ms: i64) -> Self {
+    pub fn new(span: Window, focus: Timestamp, interval_ms: i64) -> Self {
+        let focus = focus.ceil(MINUTE_MS).min(span.end).max(span.start);
         let mut tiers = Vec::new();
-        let mut end = window.end;
-        for (reach_ms, slot_ms) in TIERS {
-            let start = (window.end - reach_ms).max(window.start).floor(HOUR_MS).max(window.start);
-            let slot_ms = if window.length_ms() < SHORT_WINDOW_MS { 0 } else { slot_ms };
-            if start < end {
-                tiers.insert(0, Steps::round(Window::new(start, end), SLOTS_PER_TIER, slot_ms.max(interval_ms)));
-            }
-            end = start;
+        let mut covered = Window::new(focus, focus);
+        for Tier { reach_ms, slot_ms } in TIERS {
+            let start = (focus - reach_ms).max(span.start).floor(HOUR_MS).max(span.start);
+            let end = (focus + reach_ms).min(span.end).ceil(HOUR_MS).min(span.end);
+            let slot_ms = if span.length_ms() < SHORT_SPAN_MS { 0 } else { slot_ms };
+            let cut = |part: Window| {
+                (part.start < part.end).then(|| Steps::round(part, SLOTS_PER_TIER, slot_ms.max(interval_ms)))
+            };
+            tiers.splice(..0, cut(Window::new(start, covered.start)));
+            tiers.extend(cut(Window::new(covered.end, end)));
+            covered = Window::new(start, end);
         }
+        Self::of(tiers, interval_ms)
+    }
+
+    fn of(tiers: Vec<Steps>, interval_ms: i64) -> Self {
         let slots = tiers.iter().flat_map(|&tier| (0..tier.count()).map(move |index| tier.span(index))).collect();
-        Self { tiers, slots }
+        Self { tiers, interval_ms, slots }
+    }
+
+    /// The same with its last minutes cut finer, for states of the hardware, whose change must show in seconds.
+    pub fn with_fine_end(&self) -> Self {
+        const FINE_END_MS: i64 = 3 * MINUTE_MS;
+        let mut tiers = self.tiers.clone();
+        if let Some(last) = tiers.pop_if(|last| last.step_ms == MINUTE_MS) {
+            let Window { start, end } = last.window;
+            let cut = (end - FINE_END_MS).floor(MINUTE_MS).max(start);
+            tiers.extend((start < cut).then(|| Steps { window: Window::new(start, cut), ..last }));
+            tiers.push(Steps::round(Window::new(cut, end), SLOTS_PER_TIER, self.interval_ms));
+        }
+        Self::of(tiers, self.interval_ms)
+    }
+
+    pub fn length_ms(&self) -> i64 {
+        self.tiers.iter().map(|tier| tier.window.length_ms()).sum()
+    }
+
+    /// Joins the runs that are less than `apart_ms` apart, for a condition that comes and goes.
+    pub fn join(&self, runs: Vec<Run>, apart_ms: i64) -> Vec<Run> {
+        let mut joined: Vec<Run> = Vec::new();
+        for run in runs {
+            let start = self.span(&run.slots).start;
+            match joined.last_mut().filter(|last| start - self.span(&last.slots).end < apart_ms) {
+                Some(last) => {
+                    last.slots.end = run.slots.end;
+                    last.observed_ms += run.observed_ms;
+                    last.open = run.open;
+                }
+                None => joined.push(run),
+            }
+        }
+        joined
     }
 
     /// Joins what `read` gives for each tier into `count` tracks.
@@ -102,8 +158,6 @@ pub fn mean(steps: impl IntoIterator<Item = Step>) -> Option<f64> {
 
 #[cfg(test)]
 mod tests {
-    use gpulore_model::Timestamp;
-
     use super::*;
 
     #[test]
@@ -112,10 +166,14 @@ mod tests {
         for length_ms in [1, 4000, HOUR_MS, 5 * HOUR_MS, DAY_MS, 7 * DAY_MS, 4000 * DAY_MS] {
             for interval_ms in [7, 1000, 7 * MINUTE_MS, HOUR_MS] {
                 let window = Window::new(end - length_ms, end);
-                let timeline = Timeline::new(window, interval_ms);
-                assert_eq!(timeline.span(&timeline.all()), window);
-                assert!(timeline.slots.windows(2).all(|pair| pair[0].end == pair[1].start));
-                assert!(timeline.slots.len() <= TIERS.len() * (SLOTS_PER_TIER + 1));
+                for focus in [end, end - length_ms / 3] {
+                    let timeline = Timeline::new(window, focus, interval_ms);
+                    for timeline in [timeline.with_fine_end(), timeline] {
+                        assert_eq!(timeline.span(&timeline.all()), window);
+                        assert!(timeline.slots.windows(2).all(|pair| pair[0].end == pair[1].start));
+                        assert!(timeline.slots.len() <= (2 * TIERS.len() + 1) * (SLOTS_PER_TIER + 1));
+                    }
+                }
             }
         }
     }

@@ -4,25 +4,38 @@ use std::collections::BTreeMap;
 
 use gpulore_model::exported::word;
 use gpulore_model::time::{DAY_MS, SECOND_MS};
-use gpulore_model::{Finding, FindingKind, Gpu, GpuId, GpuStatus, LiveGpu, Metric, Severity, Snapshot, Timestamp};
+use gpulore_model::{Action, Episode, FindingKind, Gpu, GpuStatus, Metric, Severity, Timestamp, Trouble};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::context::Context;
-use crate::diagnosis::{self, Report, Subject};
+use crate::diagnosis::{self, NAMELESS_INDEX, Present, Report, Subject};
 use crate::envelope::Envelope;
 use crate::number::Number;
 use crate::period::{Period, Scope, Span, reaches};
 use crate::question::{ExitCode, Question};
 use crate::render::{Cell, Csv, Text};
-use crate::rows::{GpuName, Rows, Wording};
+use crate::rows::{GpuName, Owner, Rows, Wording};
 use crate::select::named;
 
 /// The share of the window that every GPU must be observed for, for a verdict of `OK`.
 const ENOUGH_COVERAGE: f64 = 0.95;
+/// The most episodes that a finding lists, and that it lists for an agent.
+const MOST_EPISODES: usize = 1000;
+const MOST_EPISODES_FOR_AN_AGENT: usize = 10;
 
 pub(crate) struct Diagnose;
+
+#[derive(Deserialize, JsonSchema)]
+pub(crate) struct Arguments {
+    #[serde(flatten)]
+    scope: Scope,
+    /// List only the findings that go on (true), or that have ended (false). The verdict still counts all.
+    active: Option<bool>,
+    /// List only the findings that are at least this severe.
+    min_severity: Option<Severity>,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "UPPERCASE")]
@@ -35,7 +48,7 @@ pub enum Verdict {
 }
 
 impl Verdict {
-    fn of<'a>(findings: impl Iterator<Item = &'a Finding>, all_was_observed: bool) -> Self {
+    fn of<'a>(findings: impl Iterator<Item = &'a Episode>, all_was_observed: bool) -> Self {
         match findings.map(|finding| finding.severity).max() {
             Some(Severity::Critical) => Self::Critical,
             Some(Severity::Warning) => Self::Warning,
@@ -52,7 +65,8 @@ pub struct Answer {
     pub span: Span,
     /// Never `OK` for what was not observed.
     pub verdict: Verdict,
-    /// Whether the machine is fit for work now: only active hardware findings and GPUs unobserved now count.
+    /// Whether the machine is fit for work now: only active hardware findings that need an operator count.
+    /// `INCOMPLETE` if a GPU is unobserved now, or its hardware could not be checked.
     pub node_health: Verdict,
     pub count: usize,
     /// Worst first.
@@ -63,19 +77,38 @@ pub struct Answer {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Row {
+    /// The same for as long as the latest episode lasts.
+    #[serde(default)]
+    pub id: String,
     pub kind: FindingKind,
     pub severity: Severity,
     #[serde(flatten)]
     pub gpu: GpuName,
     pub pid: Option<u32>,
+    #[serde(flatten)]
+    pub owner: Option<Owner>,
+    /// When the latest episode began, also before the window.
     pub since: Timestamp,
-    /// False once its cause has ended, or a reset or reboot has cured it.
+    pub ended_at: Option<Timestamp>,
+    /// False once there is evidence that its cause has gone.
     pub active: bool,
     /// Whether the machine is at fault, rather than a job.
     pub hardware: bool,
+    pub action: Option<Action>,
     pub summary: String,
+    /// From the latest episode alone.
     pub evidence: BTreeMap<String, Number>,
     pub advice: String,
+    /// Each time that it came in the window, oldest first.
+    #[serde(default)]
+    pub episodes: Vec<EpisodeTimes>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct EpisodeTimes {
+    pub since: Timestamp,
+    pub ended_at: Option<Timestamp>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -89,9 +122,10 @@ impl Question for Diagnose {
     const TOOL: &str = "diagnose_gpus";
     const SHORT: &str = "diagnose";
     const TITLE: &str = "Is anything wrong, and what should I do?";
-    const DESCRIPTION: &str = "Checks for lost GPUs, XID and ECC errors, throttling, degraded links, memory leaks, \
-        idle holders, hangs and stragglers, and gives a verdict, with evidence and advice for each finding. Pick this \
-        first when a job is slow or has crashed. The default window is the last 24 hours, or all since recording began.";
+    const DESCRIPTION: &str = "Checks the driver, lost GPUs, XID and ECC errors, throttling, links, memory leaks, \
+        out-of-memory deaths, idle holders, hangs, slowdowns and stragglers. Gives a verdict, and for each finding its \
+        evidence, owner and action. Pick this first when a job is slow or has crashed. The default window is the last \
+        24 hours, or all since recording began.";
     const CSV: Option<fn(&Answer) -> Csv> = Some(|answer| Csv::of(&answer.findings.items));
     const EXIT_CODE: Option<ExitCode<Answer>> = Some(ExitCode {
         help: "Exit as a node health check: 3 or 4 for an active hardware warning or critical fault, \
@@ -104,61 +138,67 @@ impl Question for Diagnose {
         },
     });
 
-    type Arguments = Scope;
+    type Arguments = Arguments;
     type Answer = Answer;
 
-    fn answer(context: &Context, scope: Scope) -> Result<Answer, Error> {
+    fn answer(context: &Context, Arguments { scope, active, min_severity }: Arguments) -> Result<Answer, Error> {
         let mut period = Period::select(context, &scope, DAY_MS)?;
+        let present = context.present_if_recording();
         let began = period.gpus.iter().filter_map(|gpu| Some(gpu.recorded?.start)).min();
         if scope.when.window.is_none() && scope.when.start.is_none() {
             period.window.start = began.filter(|&began| period.window.contains(began)).unwrap_or(period.window.start);
         }
         period.measure(context, Metric::GpuUtilization)?;
-        let (gpus, live) = (period.physical(), context.snapshot_if_recording());
-        let is_present = reaches(period.window, context.now, 2 * SECOND_MS);
-        let present = live.as_ref().filter(|_| is_present);
-        let mut report = examine(context, &period, &gpus, present)?;
-        let unidentified = present.map(|live| unidentified(live, &scope)).unwrap_or_default();
-        report.findings.splice(..0, unidentified.iter().map(|gpu| diagnosis::unidentified(gpu, context.now)));
+        let gpus = period.physical();
+        let is_all = scope.when.window.as_ref().is_some_and(|window| window.eq_ignore_ascii_case("all"));
+        let is_present = is_all || reaches(period.window, context.now, 2 * SECOND_MS);
+        let report = examine(context, &scope, &period, &gpus, present.as_ref().filter(|_| is_present))?;
         report.notes.into_iter().for_each(|note| context.note(note));
 
-        let unobserved = unobserved_now(&gpus, live.as_ref());
-        if is_present && !unobserved.is_empty() {
+        let unobserved = unobserved_now(&gpus, present.as_ref());
+        if reaches(period.window, context.now, 2 * SECOND_MS) && !unobserved.is_empty() {
             context.incomplete(format!("Not observed now: {}.", named(&unobserved, &gpus)));
         }
         let all_was_observed = !gpus.is_empty()
             && period.observed_less_than(context, ENOUGH_COVERAGE).is_empty()
             && report.skipped.is_empty()
             && !context.reads_were_partial();
-        let verdict = Verdict::of(report.findings.iter(), all_was_observed);
-        let faults = report.findings.iter().filter(|finding| finding.hardware && finding.active);
-        let node_health = Verdict::of(faults, !gpus.is_empty() && unobserved.is_empty());
+        let verdict = Verdict::of(report.episodes.iter(), all_was_observed);
+        let faults = report.episodes.iter().filter(|episode| episode.counts_against_the_node());
+        let has_a_nameless_gpu = is_about_this_machine(context, &scope, &period)
+            && present.iter().flat_map(|present| &present.snapshot.gpus).any(|gpu| gpu.info.uuid.is_none());
+        let all_answer = !gpus.is_empty() && unobserved.is_empty() && !has_a_nameless_gpu;
+        let hardware_was_checked = all_answer && !report.hardware_is_unchecked;
+        let node_health = Verdict::of(faults, hardware_was_checked);
 
-        let mut by_id = period.by_id();
-        by_id.extend(unidentified.iter().map(|gpu| (gpu.id, gpu)));
-        let row = |Finding { kind, severity, gpu, pid, since, active, hardware, summary, evidence, advice }| Row {
-            kind,
-            severity,
-            gpu: by_id.get(&gpu).map(|&gpu| gpu.into()).unwrap_or_default(),
-            pid,
-            since,
-            active,
-            hardware,
-            summary,
-            evidence: evidence.into_iter().map(|(name, value)| (name, Number::sampled(value))).collect(),
-            advice,
+        let mut troubles = Trouble::all_of(report.episodes);
+        let found = troubles.len();
+        troubles.retain(|Trouble { latest, .. }| {
+            active.is_none_or(|active| active == latest.is_active()) && Some(latest.severity) >= min_severity
+        });
+        if troubles.len() < found {
+            context
+                .note(format!("Left out by active or min_severity: {} of {found} findings.", found - troubles.len()));
+        }
+        let reader = context.reader()?;
+        let by_id = period.by_id();
+        let name = |episode: &Episode| match episode.gpu.map(|id| (id, by_id.get(&id))) {
+            Some((_, Some(&gpu))) => gpu.into(),
+            Some((handle, None)) => GpuName::of_host(reader.machine(handle)),
+            None => GpuName {
+                index: episode.number(NAMELESS_INDEX).map(|index| index as u32),
+                ..GpuName::of_host(this_host(context, &period).map(Into::into))
+            },
         };
+        let rows: Vec<Row> = troubles.into_iter().map(|trouble| row(context, name(&trouble.latest), trouble)).collect();
         let skipped = report.skipped.into_iter().map(|skip| Skipped { check: skip.check, reason: skip.reason });
         let remedy = "give host or index to see others";
         Ok(Answer {
             span: period.span(),
             verdict,
             node_health,
-            count: report.findings.len(),
-            findings: Rows::all(
-                report.findings.into_iter().map(row).collect(),
-                Wording { field: "findings", kept: "worst", remedy },
-            ),
+            count: rows.len(),
+            findings: Rows::all(rows, Wording { field: "findings", kept: "worst", remedy }),
             skipped: Rows::all(skipped.collect(), Wording { field: "skipped checks", kept: "first", remedy }),
         })
     }
@@ -180,60 +220,115 @@ impl Question for Diagnose {
     }
 }
 
-fn examine(context: &Context, period: &Period, gpus: &[Gpu], live: Option<&Snapshot>) -> Result<Report, Error> {
-    let reader = context.reader()?;
-    if let Some(mut findings) = reader.reported_findings(&period.physical_ids(), period.window)? {
-        findings.sort_by_key(|finding| std::cmp::Reverse((finding.severity, finding.active, finding.since)));
-        return Ok(Report { findings, skipped: Vec::new(), notes: Vec::new() });
-    }
-    Ok(diagnosis::examine(&Subject {
-        reader,
-        gpus,
-        inventory: &period.inventory,
-        window: period.window,
-        now: context.now,
-        live,
-        sources: &context.engine.sources(),
-        processes_hidden: context.hides_processes,
-    })?)
+fn this_host<'a>(context: &'a Context, period: &'a Period) -> Option<&'a str> {
+    let of_its_gpus = || period.inventory.iter().find(|gpu| !gpu.imported).map(|gpu| gpu.host.as_str());
+    context.engine.host_name.as_deref().or_else(of_its_gpus)
 }
 
-/// The GPUs that the driver counts but has never named, of which a store therefore knows nothing.
-fn unidentified(live: &Snapshot, scope: &Scope) -> Vec<Gpu> {
-    let nameless = live.gpus.iter().filter(|gpu| gpu.info.uuid.is_none() && gpu.status != GpuStatus::Ok);
-    let asked = nameless
-        .filter(|gpu| !scope.which.names_one() && scope.which.host.as_ref().is_none_or(|host| *host == gpu.host));
-    // A reader's own handles count up from 0.
-    let gpu = |(live, id): (&LiveGpu, u32)| Gpu {
-        id: GpuId(id),
-        host: live.host.clone(),
-        info: live.info.clone(),
-        displaced: false,
-        imported: false,
-        retired: false,
-        recorded: None,
-        interval_ms: 0,
+fn is_about_this_machine(context: &Context, scope: &Scope, period: &Period) -> bool {
+    !scope.which.names_one() && scope.which.host.as_deref().is_none_or(|host| Some(host) == this_host(context, period))
+}
+
+fn examine(
+    context: &Context,
+    scope: &Scope,
+    period: &Period,
+    gpus: &[Gpu],
+    present: Option<&Present>,
+) -> Result<Report, Error> {
+    if let Some(episodes) = context.reader()?.reported_episodes(&period.physical_ids(), period.window)? {
+        return Ok(Report { episodes, ..Report::default() });
+    }
+    let sources = context.engine.sources();
+    // Without a driver, no GPU of this machine works, whichever is asked about.
+    let lacks_a_driver = present.is_some_and(|present| present.snapshot.gpus.is_empty());
+    let with_machine =
+        is_about_this_machine(context, scope, period) || (lacks_a_driver && gpus.iter().any(|gpu| !gpu.imported));
+    let subject = Subject {
+        reader: context.reader()?,
+        gpus,
+        inventory: &period.inventory,
+        with_machine,
+        window: period.window,
+        now: present.map_or(context.now, |present| present.at),
+        present,
+        sources: &sources,
+        processes_hidden: context.hides_processes,
     };
-    asked.zip((0..=u32::MAX).rev()).map(gpu).collect()
+    let report = diagnosis::examine(&subject)?;
+    // An id that is handed out must be the one that is stored.
+    let sees_as_the_owner = context.hides_processes == context.engine.policy.access.hide_processes;
+    match context.engine.evaluator.as_ref().filter(|_| report.has_news && present.is_some() && sees_as_the_owner) {
+        Some(evaluator) => {
+            evaluator.catch_up();
+            let reader = context.history.reader()?;
+            // A reader gives only the GPUs that it has listed.
+            reader.inventory(period.window)?;
+            Ok(diagnosis::examine(&Subject { reader: reader.as_ref(), ..subject })?)
+        }
+        None => Ok(report),
+    }
 }
 
 /// A GPU from a log, or one that was forgotten, is not expected to be there.
-fn unobserved_now<'a>(gpus: &'a [Gpu], live: Option<&Snapshot>) -> Vec<&'a Gpu> {
-    let present = live.iter().flat_map(|live| &live.gpus).filter(|live| live.status == GpuStatus::Ok);
-    let present: std::collections::HashSet<_> = present.map(|live| (&live.host, &live.info.uuid)).collect();
-    gpus.iter().filter(|gpu| !gpu.imported && !gpu.retired && !present.contains(&(&gpu.host, &gpu.info.uuid))).collect()
+fn unobserved_now<'a>(gpus: &'a [Gpu], present: Option<&Present>) -> Vec<&'a Gpu> {
+    let all = present.iter().flat_map(|present| &present.snapshot.gpus);
+    let answering: std::collections::HashSet<_> =
+        all.filter(|live| live.status == GpuStatus::Ok).map(|live| (&live.host, &live.info.uuid)).collect();
+    let is_expected = |gpu: &&Gpu| !gpu.imported && !gpu.retired;
+    gpus.iter().filter(is_expected).filter(|gpu| !answering.contains(&(&gpu.host, &gpu.info.uuid))).collect()
+}
+
+fn row(context: &Context, gpu: GpuName, Trouble { latest, earlier }: Trouble) -> Row {
+    let times = |episode: &Episode| EpisodeTimes { since: episode.since, ended_at: episode.ended_at };
+    let mut episodes: Vec<EpisodeTimes> = earlier.iter().chain([&latest]).map(times).collect();
+    let most = if context.is_for_an_agent { MOST_EPISODES_FOR_AN_AGENT } else { MOST_EPISODES };
+    if episodes.len() > most {
+        episodes.drain(..episodes.len() - most);
+        context.truncated(
+            "episodes",
+            format!("A finding lists its latest {most} episodes; narrow the window for others."),
+        );
+    }
+    let process = latest.process.as_deref();
+    let bystander = process.filter(|_| !latest.tells_of_processes);
+    let whose = bystander.map(|process| format!(" Its job: {}.", diagnosis::owner(process))).unwrap_or_default();
+    Row {
+        kind: latest.kind,
+        severity: latest.severity,
+        gpu,
+        pid: process.map(|process| process.pid),
+        owner: process.map(Owner::from),
+        since: latest.since,
+        ended_at: latest.ended_at,
+        active: latest.is_active(),
+        hardware: latest.hardware,
+        action: Some(latest.action),
+        summary: format!("{}{whose}", latest.summary),
+        evidence: latest.evidence.into_iter().map(|(name, value)| (name, Number::sampled(value))).collect(),
+        advice: latest.advice,
+        episodes,
+        id: latest.id,
+    }
 }
 
 fn describe(finding: &Row) -> String {
+    let gpu = finding.gpu.short().map(|gpu| format!("GPU {} of ", gpu.cell())).unwrap_or_default();
+    let when = match finding.ended_at {
+        _ if finding.active => format!("since {}, active", finding.since.cell()),
+        Some(end) if end > finding.since => format!("from {} to {}", finding.since.cell(), end.cell()),
+        Some(_) => format!("at {}", finding.since.cell()),
+        None => format!("since {}, over", finding.since.cell()),
+    };
+    let count = finding.episodes.len();
+    let repeats = if count > 1 { format!(" (the latest of {count} episodes)") } else { String::new() };
     format!(
-        "{} {} on GPU {} of {}, since {}, {}\n  {}\n  Advice: {}",
+        "{} {} on {gpu}{}, {when}{repeats}\n  {}\n  Advice{}: {}",
         finding.severity.cell().to_uppercase(),
         finding.kind.cell(),
-        finding.gpu.short().cell(),
         finding.gpu.host.cell(),
-        finding.since.cell(),
-        if finding.active { "active" } else { "over" },
         finding.summary.cell(),
+        finding.action.map(|action| format!(" ({})", action.word())).unwrap_or_default(),
         finding.advice.cell(),
     )
 }

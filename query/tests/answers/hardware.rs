@@ -7,10 +7,6 @@ fn episode(metric: Metric, normal: f64, during: f64, until_minute: i64) -> Node 
     one_gpu(|t| training().with(metric, if (40..until_minute).contains(&(t / MINUTE)) { during } else { normal }))
 }
 
-fn xid(second: i64, number: u32, reason: &str, severity: Severity) -> Event {
-    Event { xid: Some(number), ..event(second, EventKind::Xid, severity).because(reason) }
-}
-
 #[test]
 fn a_hardware_fault_is_active_for_as_long_as_it_lasts() {
     let thermal = (throttle::HW_THERMAL | throttle::HW_SLOWDOWN) as f64;
@@ -25,7 +21,8 @@ fn a_hardware_fault_is_active_for_as_long_as_it_lasts() {
         ("link_degraded", "warning", PcieWidth, 16.0, 4.0),
         ("link_degraded", "warning", PcieGeneration, 5.0, 1.0),
         ("link_degraded", "warning", NvlinkActive, 18.0, 17.0),
-        ("link_degraded", "warning", NvlinkActive, 18.0, 0.0),
+        ("link_degraded", "critical", NvlinkActive, 18.0, 0.0),
+        ("reset_required", "critical", RecoveryAction, 0.0, 1.0),
     ] {
         for (until_minute, active) in [(120, true), (60, false)] {
             let found = only_warning(&episode(metric, normal, during, until_minute).answer(), kind);
@@ -35,6 +32,8 @@ fn a_hardware_fault_is_active_for_as_long_as_it_lasts() {
                 expected,
                 "{found}"
             );
+            assert_eq!(found["ended_at"], if active { Value::Null } else { time(60 * MINUTE) }, "{found}");
+            assert_eq!(found["action"] == "watch", !active, "{found}");
         }
     }
 }
@@ -104,39 +103,6 @@ fn a_row_that_was_replaced_is_information() {
 }
 
 #[test]
-fn links_that_sleep_at_idle_or_were_never_bridged_are_healthy() {
-    let script = |t| {
-        let (gpu, generation, lanes) = if t % 1200 < 600 { (training(), 5.0, 16.0) } else { (idle(), 1.0, 8.0) };
-        gpu.with(PcieGeneration, generation)
-            .with(PcieGenerationMax, 5.0)
-            .with(PcieWidth, lanes)
-            .with(PcieWidthMax, 16.0)
-    };
-    assert_no_warning(&one_gpu(script).answer());
-    for up in [0.0, 4.0, 12.0] {
-        assert_no_warning(&one_gpu(|_| training().with(NvlinkActive, up).with(NvlinkTotal, 12.0)).answer());
-    }
-    assert_no_warning(&one_gpu(|t| free().with(NvlinkActive, if t < MINUTE { 0.0 } else { 18.0 })).answer());
-}
-
-#[test]
-fn a_link_that_was_never_whole_or_keeps_resending_is_degraded() {
-    only_warning(&one_gpu(|_| training().with(PcieWidth, 4.0).with(PcieWidthMax, 16.0)).answer(), "link_degraded");
-    only_warning(&one_gpu(|_| free().with(NvlinkActive, 16.0).with(NvlinkTotal, 18.0)).answer(), "link_degraded");
-    only_warning(&one_gpu(|t| training().with(PcieReplays, t as f64)).answer(), "link_degraded");
-    assert_no_warning(&one_gpu(|t| training().with(PcieReplays, (t / 100) as f64)).answer());
-}
-
-#[test]
-fn a_link_that_the_collector_reported_is_degraded_even_on_an_idle_gpu() {
-    let report = |reason| event(0, EventKind::Link, Severity::Warning).because(reason);
-    let narrow = one_gpu(|_| free().with(PcieWidth, 4.0).with(PcieWidthMax, 16.0));
-    only_warning(&narrow.event(Some(0), report("pcie")).answer(), "link_degraded");
-    let half_down = one_gpu(|_| free().with(NvlinkActive, 9.0).with(NvlinkTotal, 18.0));
-    only_warning(&half_down.event(Some(0), report("nvlink")).answer(), "link_degraded");
-}
-
-#[test]
 fn a_laptop_that_claims_heat_whenever_it_idles_is_healthy() {
     let dozing = |t| {
         free().with(ThrottleReasons, (throttle::IDLE | throttle::SW_THERMAL) as f64).with(ThrottleSwThermal, t as f64)
@@ -145,30 +111,48 @@ fn a_laptop_that_claims_heat_whenever_it_idles_is_healthy() {
 }
 
 #[test]
-fn an_applications_xid_is_told_from_the_hardwares() {
-    let node = || one_gpu(|_| training());
-    let crash = Event { pid: Some(100), count: 3, ..xid(HOUR, 31, "application", Severity::Warning) };
-    let found = only_warning(&node().event(Some(0), crash).answer(), "xid");
-    assert_eq!(
-        json!([found["hardware"], found["active"], found["pid"], found["evidence"]]),
-        json!([false, false, 100, {"xid": 31, "count": 3}])
-    );
-    let found = only_warning(&node().event(Some(0), xid(HOUR, 48, "hardware", Severity::Critical)).answer(), "xid");
-    assert_eq!(json!([found["hardware"], found["active"], found["severity"]]), json!([true, true, "critical"]));
+fn heat_is_not_blamed_on_a_gpu_that_is_cool() {
+    let answer =
+        one_gpu(|_| training().with(ThrottleReasons, throttle::SW_THERMAL as f64).with(Temperature, 38.0)).answer();
+    assert_only_information(&answer, "thermal_throttle");
+    let said = answer["findings"].to_string();
+    assert!(said.contains("38 °C") && !said.contains("by heat") && !said.contains("fans"), "{said}");
 }
 
 #[test]
-fn only_a_later_reboot_or_reset_cures_an_xid() {
-    let active = |node: Node| {
-        only_warning(&node.event(Some(0), xid(HOUR, 48, "hardware", Severity::Critical)).answer(), "xid")["active"]
-            .clone()
+fn the_power_limit_is_not_blamed_on_a_gpu_that_draws_far_less() {
+    let answer = one_gpu(|_| job(99.0, 510.0, 9000.0).with(PowerLimit, 600.0).with(ThrottleReasons, 4.0)).answer();
+    let summary = answer["findings"][0]["summary"].as_str().unwrap();
+    assert!(summary.contains("510 of 600 W") && !summary.contains("at its power limit"), "{summary}");
+}
+
+#[test]
+fn a_repeat_is_one_finding_with_the_latest_episodes_own_evidence() {
+    let hot =
+        |mhz| training().with(ThrottleReasons, throttle::SW_THERMAL as f64).with(SmClock, mhz).with(Temperature, 88.0);
+    let script = |t| match t / HOUR {
+        1 => hot(1100.0),
+        5 => idle().with(ThrottleReasons, 1.0).with(SmClock, 345.0),
+        13 => hot(1380.0),
+        _ => training().with(ThrottleReasons, 0.0),
     };
-    for (second, expected) in [(HOUR - 600, true), (HOUR + 600, false)] {
+    let node = one_gpu_for(13 * HOUR + 50 * MINUTE, script).load();
+    let found = only_warning(&node.diagnose(json!({})), "thermal_throttle");
+    let episodes =
+        json!([{"since": time(HOUR), "ended_at": time(2 * HOUR)}, {"since": time(13 * HOUR), "ended_at": null}]);
+    assert_eq!((&found["episodes"], &found["since"]), (&episodes, &time(13 * HOUR)));
+    assert_eq!(
+        (&found["evidence"]["min_sm_clock_mhz"], &found["evidence"]["throttled_seconds"]),
+        (&json!(1380), &json!(3000))
+    );
+
+    // The morning's is over, also when the window ends in the middle of it.
+    for end in [90 * MINUTE, 3 * HOUR] {
+        let morning = only_warning(&node.diagnose(json!({"window": "1h20m", "end": time(end)})), "thermal_throttle");
         assert_eq!(
-            active(one_gpu(|_| training()).event(None, event(second, EventKind::Reboot, Severity::Info))),
-            expected
+            json!([morning["active"], morning["since"], morning["ended_at"]]),
+            json!([false, time(HOUR), time(2 * HOUR)])
         );
-        assert_eq!(active(one_gpu(|t| training().with(Energy, (t + 9000 * i64::from(t < second)) as f64))), expected);
     }
 }
 

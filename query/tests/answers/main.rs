@@ -1,14 +1,24 @@
 //! Load this, expect that answer.
 #![allow(clippy::unwrap_used)]
 
+mod episodes;
 mod forms;
 mod hardware;
+mod job_troubles;
 mod jobs;
+mod links;
 mod node;
+#[path = "../../../benches/diagnosis/scenario.rs"]
+mod scenario;
 mod series;
+#[path = "../../../benches/diagnosis/trial.rs"]
+mod trial;
 mod usage;
 mod verdict;
 mod windows;
+#[path = "../../../benches/diagnosis/workload.rs"]
+mod workload;
+mod xids;
 
 use gpulore_model::Metric::*;
 use gpulore_model::{Event, EventKind, Record, Severity};
@@ -84,6 +94,11 @@ fn event(second: i64, kind: EventKind, severity: Severity) -> Event {
     Event::new(START + second * 1000, kind, severity, "It happened.")
 }
 
+/// An XID as the kernel's `line` reports it.
+fn xid(second: i64, number: u32, line: &str) -> Event {
+    gpulore_model::xid::event(START + second * 1000, number, Some(line))
+}
+
 /// The one finding of the answer above `info`, which must be of this kind.
 #[track_caller]
 fn only_warning(answer: &Value, kind: &str) -> Value {
@@ -111,4 +126,9 @@ fn assert_near(value: &Value, expected: f64, share: f64) {
 
 fn time(second: i64) -> Value {
     json!(START + second * 1000)
+}
+
+/// The seconds from the start to a time in an answer.
+fn seconds_of(time: &Value) -> i64 {
+    (serde_json::from_value::<gpulore_model::Timestamp>(time.clone()).unwrap() - START) / 1000
 }

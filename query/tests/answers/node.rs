@@ -82,12 +82,14 @@ impl Node {
         let mut import = store.import().expect("an import begins");
         self.records.into_iter().try_for_each(|record| import.add(record)).expect("the records are taken");
         import.publish().expect("the import is stored");
-        Loaded { engine: Engine::new(store, clock), _directory: directory }
+        Loaded { engine: Engine::new(store.clone(), clock.clone()), store, clock, _directory: directory }
     }
 }
 
 pub struct Loaded {
     pub engine: Engine,
+    pub store: Arc<Store>,
+    pub clock: Arc<ManualClock>,
     _directory: tempfile::TempDir,
 }
 

@@ -116,8 +116,14 @@ spec:
             periodSeconds: 2
             failureThreshold: 150
           readinessProbe:
+            {{- if .Values.health.readiness }}
+            exec:
+              command: [/usr/local/bin/gpulore, health, "--expect-gpus={{ int .Values.health.expectGpus }}"{{ if .Values.health.strict }}, --strict{{ end }}]
+            timeoutSeconds: 10
+            {{- else }}
             httpGet: {path: /healthz, port: http}
             timeoutSeconds: 5
+            {{- end }}
           livenessProbe:
             httpGet: {path: /healthz, port: http}
             timeoutSeconds: 5

@@ -2,44 +2,71 @@
 
 use std::ops::Range;
 
-use gpulore_model::time::{DAY_MS, HOUR_MS, MINUTE_MS, format_duration_ms};
-use gpulore_model::{Detail, Finding, FindingKind, Metric, ProcessRecord, ReadError, Severity, Window, throttle};
+use gpulore_model::time::{DAY_MS, HOUR_MS, MINUTE_MS};
+use gpulore_model::{Action, Detail, Episode, FindingKind, Metric, ProcessRecord, ReadError, Window, throttle};
 
-use super::case::Case;
-use super::timeline::{Run, runs};
-use super::{Findings, evidence, foremost, seconds};
+use crate::diagnosis::case::Case;
+use crate::diagnosis::rule::{Advice, Outcome, Rule, Spec};
+use crate::diagnosis::timeline::{Run, runs};
+use crate::diagnosis::words::{culprit, evidence, seconds, whole_minutes};
 use crate::trend::quantile;
 
-pub const SHORTEST_MS: i64 = 10 * MINUTE_MS;
+const SHORTEST_MS: i64 = 10 * MINUTE_MS;
 const FULL_PERCENT: f64 = 95.0;
 const WORKING_PERCENT: f64 = 50.0;
 /// A spinning kernel hardly touches memory, which tells it from inference that is bound by memory.
 const QUIET_BUS_PERCENT: f64 = 5.0;
-/// Near-idle power is at most this share of the power at work, and of the limit: with a quiet bus, and an unknown one.
-const LOW_WITH_A_QUIET_BUS: (f64, f64) = (0.6, 0.55);
-const LOW: (f64, f64) = (0.4, 0.3);
+
+/// The most that near-idle power is, as shares of the power at work and of the limit.
+struct Low {
+    of_work: f64,
+    of_limit: f64,
+}
+
+const LOW_WITH_A_QUIET_BUS: Low = Low { of_work: 0.6, of_limit: 0.55 };
+const LOW_WITH_AN_UNKNOWN_BUS: Low = Low { of_work: 0.4, of_limit: 0.3 };
 /// Ranks wait like this while one of them saves or evaluates, so a stall must outlast the job's earlier ones this much.
 const TIMES_EARLIER_STALLS: i64 = 2;
 const SLOWED: u64 = throttle::HW_SLOWDOWN | throttle::SW_THERMAL | throttle::HW_THERMAL | throttle::POWER_BRAKE;
 
-pub fn check(case: &Case) -> Findings {
-    let mut findings = Vec::new();
-    let mut judged: Vec<Range<usize>> = Vec::new();
-    for (holder, life) in case.jobs() {
-        let Some(work_watts) = working_power(case, holder, &life)? else { continue };
-        let stalls = runs(life.clone(), |slot| is_stalled(case, slot, work_watts));
-        let long = stalls.iter().filter(|stall| stall.observed_ms >= SHORTEST_MS);
-        let Some(stall) = long.max_by_key(|stall| (ends_the_job(stall, &life), stall.observed_ms)) else { continue };
-        let is_new = !judged.iter().any(|slots| slots.start < stall.slots.end && stall.slots.start < slots.end);
-        judged.push(stall.slots.clone());
-        if is_new && follows_work(case, holder, &life, stall, work_watts) {
-            let earlier =
-                stalls.iter().filter(|other| other.slots.end <= stall.slots.start).map(|other| other.observed_ms);
-            let unusual = stall.observed_ms >= TIMES_EARLIER_STALLS * earlier.max().unwrap_or_default();
-            findings.push(describe(case, holder, stall, work_watts, unusual && ends_the_job(stall, &life)));
-        }
+const SPEC: Spec =
+    Spec::of_a_job(FindingKind::SuspectedHang, &[&[Metric::GpuUtilization], &[Metric::PowerDraw]], SHORTEST_MS);
+const HANG: Advice = Advice::warning(
+    Action::RestartJob,
+    "See whether the job's log has stopped, and where it waits (py-spy dump). A rank that has died, here or on another \
+     node, leaves the others spinning: restart the job from its last checkpoint.",
+);
+const WAIT: Advice = Advice::info(
+    Action::None,
+    "Nothing, if it waited for another rank to save or evaluate: it has come out of such a stall.",
+);
+
+pub struct SuspectedHang;
+
+impl Rule for SuspectedHang {
+    fn spec(&self) -> Spec {
+        SPEC
     }
-    Ok(foremost(findings))
+
+    fn judge(&self, case: &Case, _host: &[Case]) -> Result<Outcome, ReadError> {
+        let mut episodes = Vec::new();
+        let mut judged: Vec<Range<usize>> = Vec::new();
+        for (holder, life) in case.jobs() {
+            let Some(work_watts) = working_power(case, holder, &life)? else { continue };
+            let stalls = runs(life.clone(), |slot| is_stalled(case, slot, work_watts));
+            for (place, stall) in stalls.iter().enumerate().filter(|(_, stall)| stall.observed_ms >= SHORTEST_MS) {
+                let is_new = !judged.iter().any(|slots| slots.start < stall.slots.end && stall.slots.start < slots.end);
+                judged.push(stall.slots.clone());
+                if is_new && follows_work(case, holder, &life, stall, work_watts) {
+                    let longest_before_ms = stalls[..place].iter().map(|other| other.observed_ms).max();
+                    let is_unusual = stall.observed_ms >= TIMES_EARLIER_STALLS * longest_before_ms.unwrap_or_default();
+                    let advice = if is_unusual && ends_the_job(stall, &life) { HANG } else { WAIT };
+                    episodes.push(describe(case, holder, stall, work_watts, advice));
+                }
+            }
+        }
+        Ok(Outcome::Judged(episodes))
+    }
 }
 
 /// A job's last slot may be shared with what came after it.
@@ -56,7 +83,8 @@ fn working_power(case: &Case, holder: Option<&ProcessRecord>, life: &Range<usize
     let (Some(&first), count) = (watts.first(), watts.len()) else { return Ok(None) };
     // The second highest, so that one odd slot is not taken for work.
     let highest = quantile(&mut watts, (count as f64 - 1.5) / count as f64);
-    let looks_stalled = case.highest(Metric::PowerLimit).is_some_and(|limit| first <= LOW.1 * limit);
+    let looks_stalled =
+        case.highest(Metric::PowerLimit).is_some_and(|limit| first <= LOW_WITH_AN_UNKNOWN_BUS.of_limit * limit);
     let start = case.timeline.span(life).start;
     let Some(holder) = holder.filter(|holder| looks_stalled && holder.first_seen < start) else { return Ok(highest) };
     let before = Window::new(holder.first_seen.max((start - 7 * DAY_MS).floor(HOUR_MS)), start);
@@ -67,7 +95,7 @@ fn working_power(case: &Case, holder: Option<&ProcessRecord>, life: &Range<usize
 fn is_stalled(case: &Case, slot: usize, work_watts: f64) -> Option<(bool, i64)> {
     let (work, power) = (case.at(Metric::GpuUtilization, slot)?, case.at(Metric::PowerDraw, slot)?);
     let bus = case.at(Metric::MemoryUtilization, slot);
-    let (of_work, of_limit) = if bus.is_some() { LOW_WITH_A_QUIET_BUS } else { LOW };
+    let Low { of_work, of_limit } = if bus.is_some() { LOW_WITH_A_QUIET_BUS } else { LOW_WITH_AN_UNKNOWN_BUS };
     // The lowest limit, since lowering it takes power down too.
     let limit = case.screened(Metric::PowerLimit).and_then(|limit| limit.min);
     let slowed = case
@@ -105,21 +133,14 @@ fn follows_work(
         || (holder.first_seen < life_start && stall.slots.start == life.start && stall.open)
 }
 
-fn describe(case: &Case, holder: Option<&ProcessRecord>, stall: &Run, work_watts: f64, is_hang: bool) -> Finding {
+fn describe(case: &Case, holder: Option<&ProcessRecord>, stall: &Run, work_watts: f64, advice: Advice) -> Episode {
     let watts = case.mean(Metric::PowerDraw, stall.slots.clone());
-    let active = stall.open && case.is_running(holder);
-    let (severity, advice) = if is_hang {
-        let advice = "See whether the job's log has stopped, and where it waits (py-spy dump). A rank that has died, here \
-            or on another node, leaves the others spinning: restart the job from its last checkpoint.";
-        (Severity::Warning, advice)
-    } else {
-        (Severity::Info, "Nothing, if it waited for another rank to save or evaluate: it has come out of such a stall.")
-    };
-    let (who, verb) = (case.culprit(holder), if active { "has kept" } else { "kept" });
-    let length = format_duration_ms(stall.observed_ms - stall.observed_ms % MINUTE_MS);
+    let ended_at = case.end_of_run(stall, holder);
+    let who = culprit(holder);
+    let verb = if ended_at.is_none() { "has kept" } else { "kept" };
+    let length = whole_minutes(stall.observed_ms);
     let low = watts.unwrap_or_default();
-    Finding {
-        pid: holder.map(|holder| holder.process.pid),
+    Episode {
         summary: format!(
             "{who} {verb} {} fully busy at only {low:.0} W for {length}, after working at {work_watts:.0} W.",
             case.label()
@@ -131,7 +152,6 @@ fn describe(case: &Case, holder: Option<&ProcessRecord>, stall: &Run, work_watts
             ("working_power_watts", Some(work_watts)),
             ("mean_memory_utilization_percent", case.mean(Metric::MemoryUtilization, stall.slots.clone())),
         ]),
-        advice: advice.into(),
-        ..case.finding(FindingKind::SuspectedHang, severity, case.timeline.span(&stall.slots).start, active)
+        ..SPEC.episode_of(holder, advice, case.timeline.span(&stall.slots).start, ended_at)
     }
 }

@@ -1,0 +1,139 @@
+//! What could not be checked. It is a skip where data or permission was wanting, and otherwise a note.
+
+use std::collections::BTreeMap;
+
+use gpulore_model::{Absence, FindingKind, Metric, SourceHealth, text};
+
+use super::case::Case;
+use super::rules::RULES;
+use super::subject::Subject;
+
+/// A check that could not be made for want of data or permission.
+#[derive(Debug)]
+pub struct Skipped {
+    pub check: FindingKind,
+    pub reason: String,
+}
+
+#[derive(Default)]
+pub struct Survey {
+    /// By check and cause, the GPUs concerned.
+    skipped: BTreeMap<(FindingKind, String), Vec<String>>,
+    /// By cause and the checks that it rules out, the GPUs concerned.
+    excused: BTreeMap<(&'static str, Vec<FindingKind>), Vec<String>>,
+    hardware_is_unchecked: bool,
+    pub notes: Vec<String>,
+}
+
+impl Survey {
+    pub fn add(&mut self, case: &Case, too_early: impl Fn(FindingKind) -> Option<&'static str>) {
+        // A GPU without samples lowers the coverage, which says it all.
+        if case.gpu.recorded.and_then(|all| all.intersect(case.subject.window)).is_none() {
+            self.hardware_is_unchecked |= case.gpu.imported;
+            return;
+        }
+        let observed_ms = case.gpu.recorded.and_then(|all| all.intersect(case.span)).map_or(0, |all| all.length_ms());
+        let mut skips = BTreeMap::new();
+        let mut excuses: BTreeMap<&str, Vec<FindingKind>> = BTreeMap::new();
+        let mut has_a_hardware_check = !case.gpu.imported;
+        for spec in RULES.iter().map(|rule| rule.spec()) {
+            let mut excuse = |cause| excuses.entry(cause).or_default().push(spec.kind);
+            if observed_ms < spec.shortest_ms {
+                excuse("too little time is recorded");
+            } else if let Some(cause) = too_early(spec.kind) {
+                excuse(cause);
+            } else if let Some(reason) = spec.needs.iter().find_map(|any_of| why_wanting(case, any_of)) {
+                self.hardware_is_unchecked |= spec.hardware && !case.gpu.imported;
+                skips.insert(spec.kind, reason);
+            } else if !spec.needs.iter().all(|any_of| any_of.iter().any(|&metric| case.has(metric))) {
+                excuse("the hardware does not report what is needed");
+            } else {
+                has_a_hardware_check |= spec.hardware && !spec.needs.is_empty();
+            }
+        }
+        self.hardware_is_unchecked |= !has_a_hardware_check;
+        if case.gpu.imported {
+            skips.insert(FindingKind::Xid, "an imported log holds no XIDs".into());
+        }
+        if let Some(reason) = unreadable_processes(case) {
+            skips.insert(FindingKind::IdleHolder, reason);
+        }
+
+        let many_hosts = case.subject.gpus.iter().any(|gpu| gpu.host != case.gpu.host);
+        let name = if many_hosts { format!("{} {}", text::inert(&case.gpu.host), case.label()) } else { case.label() };
+        for skip in skips {
+            self.skipped.entry(skip).or_default().push(name.clone());
+        }
+        for excuse in excuses {
+            self.excused.entry(excuse).or_default().push(name.clone());
+        }
+    }
+
+    /// Adds the skips and the notes, and tells whether any hardware went unchecked.
+    pub fn finish(mut self, subject: &Subject, skipped: &mut Vec<Skipped>, notes: &mut Vec<String>) -> bool {
+        let on = |gpus: &[String]| match gpus {
+            _ if gpus.len() == subject.gpus.len() => String::new(),
+            [a, b, c, d, rest @ ..] if !rest.is_empty() => format!(" ({a}, {b}, {c}, {d} and {} more)", rest.len()),
+            _ => format!(" ({})", gpus.join(", ")),
+        };
+        for ((check, cause), gpus) in &self.skipped {
+            skipped.push(Skipped { check: *check, reason: format!("{cause}{}", on(gpus)) });
+        }
+        notes.append(&mut self.notes);
+        for ((cause, checks), gpus) in &self.excused {
+            let names: Vec<_> = checks.iter().map(|check| check.word()).collect();
+            notes.push(format!("Not checked for {}: {cause}{}.", names.join(", "), on(gpus)));
+        }
+        if subject.processes_hidden {
+            notes.push("Processes are hidden, so each GPU's memory and work are judged as a whole.".into());
+        }
+        if subject.gpus.iter().all(|gpu| gpu.imported) {
+            return self.hardware_is_unchecked;
+        }
+
+        if let Some(why) = subject.failure_of(SourceHealth::OWNERS).filter(|_| subject.present.is_some()) {
+            // Peers are told by their owners.
+            let reason = format!("the owners of processes cannot be read: {why}");
+            skipped.push(Skipped { check: FindingKind::Straggler, reason });
+        }
+        match subject.failure_of(SourceHealth::KERNEL_LOG) {
+            Some(why) if subject.works(SourceHealth::NVML_EVENTS) => {
+                notes.push(format!("XIDs come from NVML alone, since the kernel log cannot be read: {why}."));
+            }
+            Some(why) => {
+                let reason = format!("neither NVML's events nor the kernel log can be read: {why}");
+                skipped.push(Skipped { check: FindingKind::Xid, reason });
+                self.hardware_is_unchecked = true;
+            }
+            None => {}
+        }
+        self.hardware_is_unchecked
+    }
+}
+
+/// Why there is no value of `any_of`, unless there is one or the hardware simply does not have it.
+fn why_wanting(case: &Case, any_of: &[Metric]) -> Option<String> {
+    let first = *any_of.first()?;
+    if case.gpu.imported {
+        let what = first.info().smi_columns.first().copied().unwrap_or(first.name());
+        return (!any_of.iter().any(|&metric| case.has(metric))).then(|| format!("the log has no values of {what}"));
+    }
+    // A collector asks for everything, so without a live reason to the contrary the GPU did not give it.
+    let reading = case.live?.reading.as_ref()?;
+    if any_of.iter().any(|metric| reading.values.contains_key(metric)) {
+        return None;
+    }
+    let has_failed = |metric: &&Metric| match reading.absences.get(metric) {
+        // One wrong value among right ones is no reason to doubt the rest.
+        Some(Absence::Implausible) => !case.has(**metric),
+        absence => absence.is_some_and(|absence| absence.is_a_failure()),
+    };
+    let failed = any_of.iter().find(has_failed)?;
+    Some(format!("{} cannot be read: {}", failed.name(), reading.unavailable.get(failed)?))
+}
+
+fn unreadable_processes(case: &Case) -> Option<String> {
+    let live =
+        case.live.filter(|live| live.reading.is_some() && live.list_absence.is_some_and(Absence::is_a_failure))?;
+    Some(format!("the process list cannot be read: {}", live.processes.as_ref().err()?))
+}
