@@ -34,6 +34,8 @@ COMPARABLE: list[tuple[str, str, float]] = [
     ("power_draw_watts", "power.draw", 25),
     ("power_limit_watts", "enforced.power.limit", 1),
     ("sm_clock_mhz", "clocks.sm", 120),
+    ("power_instant_watts", "power.draw.instant", 50),
+    ("recovery_action", "gpu_recovery_action", 0),
     ("memory_clock_mhz", "clocks.mem", 1),
     ("sm_clock_max_mhz", "clocks.max.sm", 0),
     ("fan_speed_percent", "fan.speed", 5),
@@ -58,6 +60,8 @@ COMPARABLE: list[tuple[str, str, float]] = [
     ("pcie_width_lanes", "pcie.link.width.current", 0),
     ("pcie_max_width_lanes", "pcie.link.width.max", 0),
 ]
+# nvidia-smi's words, as gpulore's numbers.
+WORDS = {"No": 0, "Yes": 1, "None": 0, "Reset": 1, "Reboot": 2, "Drain P2P": 3, "Drain and Reset": 4}
 IDENTITY = [("name", "name"), ("driver_version", "driver_version"), ("pci_bus_id", "pci.bus_id"), ("serial", "serial")]
 
 # Reads `load seconds` lines, and answers each with the load's units of work per second.
@@ -171,7 +175,7 @@ def smi(uuid: str, query: str) -> list[list[str]] | None:
 
 def number(column: str, cell: str) -> float | None:
     try:
-        value = int(cell, 16) if cell.startswith("0x") else float({"Yes": "1", "No": "0"}.get(cell, cell.lstrip("P")))
+        value = int(cell, 16) if cell.startswith("0x") else float(WORDS.get(cell, cell.lstrip("P")))
     except ValueError:
         return None
     return value / 1e6 if "_counters." in column else value
@@ -221,6 +225,11 @@ def check_processes(gpulore: Gpulore, job: Job) -> dict[int, float | None]:
     found = {row["pid"]: row["memory_used_mib"] for row in rows}
     agree = found.keys() == expected.keys() and all(abs((found[pid] or 0) - (expected[pid] or 0)) <= 1 for pid in found)
     check("process memory", agree, f"{found}, nvidia-smi {expected}")
+    # The job has the GPU to itself, so a list that shows its memory leaves nothing out.
+    answer = gpulore.ask(f"metrics?uuid={job.uuid}")
+    unlisted = (answer["memory_used_mib"] or 0) - sum(mib or 0 for mib in found.values())
+    if rows and answer["memory_used_mib"] is not None:
+        check("process list is whole", answer["process_list_partial"] == 0, f"{unlisted} MiB are not listed")
     for row in rows:
         # In a container the driver may give another namespace's PID, which must stay without a name.
         script = "known_load.py" if row["pid"] == job.process.pid else None
@@ -307,6 +316,11 @@ def print_status(gpulore: Gpulore) -> None:
         status["missed_ticks"] <= status["ticks"] / 100,
         f"{status['missed_ticks']} of {status['ticks']} missed",
     )
+    spent, budget = status["driver_time_percent"], status["driver_budget_percent"]
+    check("time in the driver", spent <= budget, f"{spent}% of a budget of {budget}%")
+    check("fit for jobs", (code := gpulore.command("health")) == 0, f"gpulore health exits {code}")
+    warnings = gpulore.ask("events?min_severity=warning")["events"]
+    check("no warning", not warnings, [event["message"] for event in warnings])
     process = Path(f"/proc/{gpulore.process.pid if gpulore.process else 0}")
     print(*(line for line in (process / "status").read_text().splitlines() if line.startswith(("VmRSS", "RssAnon"))))
     for event in gpulore.ask("events")["events"]:
@@ -322,7 +336,7 @@ def run(gpulore: Gpulore, job: Job, pairs: int, only_throughput: bool) -> None:
     )
     gpulore.start()
     check_identity(gpulore, job.uuid)
-    compare_readings(gpulore, job.uuid, known[:10], "idle")
+    compare_readings(gpulore, job.uuid, known[:12], "idle")
     job.begin("multiply", 22)
     time.sleep(12)
     check_activity(gpulore, job.uuid)

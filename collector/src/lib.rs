@@ -1,13 +1,26 @@
-//! gpulore's sources of samples: NVML, the demo and nvidia-smi logs.
+//! Records this machine's GPUs, their processes and the driver's errors.
+//!
+//! A [`Collector`] starts a few plain threads. Those of `poll` call the driver through the traits of `driver`, which
+//! `nvml` implements, and report to the state machine in `state`. That records the samples and knows each GPU's
+//! status. `owner` says whose a process is. Every other [source](source::Source), such as the kernel log, is polled on
+//! a thread of its own. All events reach the store through `events`. No question ever causes a driver call.
 
-mod demo;
+mod bus;
+mod collector;
+mod compat;
+mod context;
+mod driver;
 mod events;
-mod node;
+mod kernel_log;
 mod nvml;
+mod outlet;
 mod owner;
-mod smi_log;
-mod xid;
+mod poll;
+mod settings;
+mod source;
+mod state;
+mod watchdog;
 
-pub use demo::Demo;
-pub use node::{Collector, Settings};
-pub use smi_log::{LogError, LogImport, LogOptions, LogReport, SkippedRow};
+pub use collector::Collector;
+pub use compat::*;
+pub use settings::Settings;

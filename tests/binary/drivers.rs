@@ -181,3 +181,20 @@ fn a_pause_that_cannot_let_go_says_so_and_adds_no_stuck_thread() {
     node.drive("gpu0.delay_ms=");
     eventually_eq(|| node.gpus("status"), json!(["ok", "ok"]));
 }
+
+#[test]
+fn a_machine_whose_only_gpu_has_gone_has_a_missing_gpu_and_a_sound_driver() {
+    let mut node = Node::serving("");
+    node.stop();
+    node.drive("gpus=0");
+    assert_eq!(node.cli(&["gpus"])["devices"][0]["status"], "missing");
+}
+
+#[test]
+fn cudas_stub_library_is_named_and_its_banner_stays_out_of_stdout() {
+    let node = Node::new("stub=1");
+    let outcome = node.run(&["gpus", "--json"]);
+    assert!(outcome.stdout.is_empty() && outcome.stderr.contains("is the stub library"), "{outcome:?}");
+    let reply = node.agent(&[]).request("tools/call", json!({"name": "list_gpus", "arguments": {}}));
+    assert_says(&reply["result"]["content"], "is the stub library");
+}

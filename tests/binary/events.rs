@@ -50,6 +50,41 @@ fn an_xid_from_before_the_start_keeps_its_own_time() {
 }
 
 #[test]
+fn an_xid_belongs_to_the_gpu_that_its_event_names() {
+    let mut node = Node::serving("gpus=2; gpu0.xids_of=1");
+    node.drive("gpu0.xids=31");
+    eventually_eq(|| xids(&node), json!([[1, 31, null]]));
+}
+
+#[test]
+fn fatal_lines_without_an_xid_are_read_though_the_driver_does_not_start() {
+    let mut node = Node::serving("");
+    node.stop();
+    node.drive("fail.nvmlInit_v2=9");
+    node.log_line(1, 30, "NVRM: GPU 0000:a0:00.0: GPU has fallen off the bus.");
+    node.log_line(2, 20, "NVRM: GPU 0000:b3:00.0: RmInitAdapter failed! (0x62:0x65:2119)");
+    node.log_line(3, 10, "nvidia-nvswitch1: SXid (PCI:0000:10:00.0): 20034, Fatal, Link 12 LTSSM Fault Up");
+    node.serve_until("/healthz", &[]);
+    let expected =
+        json!([[0, "off_bus", "critical"], [null, "init_failed", "critical"], [null, "nvswitch", "critical"]]);
+    eventually_eq(|| table(&node.events("gpu_lost,link"), &["index", "reason", "severity"]), expected);
+}
+
+#[test]
+fn a_line_of_an_earlier_boot_is_not_read_again() {
+    let mut node = Node::serving("");
+    node.log_xid(1, 0, 0, "79");
+    eventually_eq(|| column(&node.events("xid"), "xid"), json!([79]));
+    node.stop();
+    node.write("proc/sys/kernel/random/boot_id", "0b007000-9999-4222-8333-444455556666\n");
+    node.use_shim();
+    node.shift_clocks(60_000, 0);
+    node.log_xid(2, 0, 0, "31");
+    node.serve(&[]);
+    assert_eq!(column(&node.events("xid"), "xid"), json!([79, 31]));
+}
+
+#[test]
 fn a_kernel_log_may_be_absent_full_of_junk_or_rotated() {
     let mut node = Node::new("");
     std::fs::remove_file(node.path("kmsg")).unwrap();
@@ -90,7 +125,7 @@ fn a_storm_is_a_few_events_that_count_it_all_and_hides_no_other() {
 #[test]
 fn a_throttle_episode_is_one_event_with_an_end() {
     let mut node = Node::serving("");
-    node.drive("gpu0.throttle=0x48");
+    node.drive("gpu0.throttle=0x48; gpu0.temp=88");
     eventually_eq(|| episodes(&node, "throttle"), json!([["thermal", false]]));
     node.drive("gpu0.throttle=0x20");
     node.await_ticks(12);
@@ -150,7 +185,7 @@ fn a_degraded_link_is_an_episode() {
     eventually_eq(|| episodes(&node, "link"), json!([["pcie", true], ["nvlink", false]]));
     node.drive("gpu0.nvlinks_down=; gpu0.pcie_width=8");
     eventually_eq(|| episodes(&node, "link"), json!([["pcie", true], ["nvlink", true], ["pcie", false]]));
-    assert_says(&node.events("link")[2]["message"], "8 of its 16 lanes");
+    assert_says(&node.events("link")[2]["message"], "8 of the 16 lanes");
 }
 
 #[test]

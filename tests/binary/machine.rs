@@ -71,11 +71,15 @@ impl Node {
         self.calls().iter().filter(|call| call.0 == symbol).count()
     }
 
-    /// Adds an XID of a board to the kernel log, as of `age_ms` ago.
-    pub fn log_xid(&self, sequence: u32, age_ms: u64, board: u32, rest: &str) {
+    /// Adds a line to the kernel log, as of `age_ms` ago.
+    pub fn log_line(&self, sequence: u32, age_ms: u64, text: &str) {
         let awake_us = (SystemClock.awake().as_micros() as u64).saturating_sub(age_ms * 1000);
-        let line = format!("4,{sequence},{awake_us},-;NVRM: Xid (PCI:0000:{:02x}:00): {rest}\n", 0xa0 + board);
+        let line = format!("4,{sequence},{awake_us},-;{text}\n");
         OpenOptions::new().append(true).open(self.path("kmsg")).unwrap().write_all(line.as_bytes()).unwrap();
+    }
+
+    pub fn log_xid(&self, sequence: u32, age_ms: u64, board: u32, rest: &str) {
+        self.log_line(sequence, age_ms, &format!("NVRM: Xid (PCI:0000:{:02x}:00): {rest}", 0xa0 + board));
     }
 
     /// One field of every GPU, or null while there is no answer.

@@ -196,3 +196,67 @@ fn without_processes_no_list_is_read_and_no_xid_names_one() {
         json!([[null, null]])
     );
 }
+
+#[test]
+fn a_slurm_job_whose_cgroup_has_no_number_is_named_by_its_step_daemon() {
+    let node = Node::new("gpu0.compute=11:500 12:500");
+    let cgroup = |rest| format!("/system.slice/slurmstepd.scope/sEKNKTV3WPV500/step_0/{rest}");
+    node.stage_process(9, &["slurmstepd: [3385.0]"], &cgroup("slurm"), 100);
+    node.stage_process(10, &["slurmstepd: [1.0]"], &cgroup("user/task_0"), 100);
+    node.stage_process(11, &["/opt/job"], &cgroup("user/task_0"), 100);
+    node.stage_process(12, &["/opt/orphan"], &cgroup("user/task_0"), 100);
+    for (pid, parent) in [(10, 9), (11, 10)] {
+        let stat = fs::read_to_string(node.path(&format!("proc/{pid}/stat"))).unwrap();
+        node.write(&format!("proc/{pid}/stat"), stat.replace(") S 0", &format!(") S {parent}")));
+    }
+    assert_eq!(listed(&node.cli(&["processes"]), &["slurm_job"]), json!([["3385"], ["sEKNKTV3WPV500"]]));
+}
+
+#[test]
+fn a_blocked_read_of_proc_costs_only_that_owner_and_only_for_now() {
+    let mut node = Node::new("gpu0.compute=11:500 12:100");
+    node.stage_process(11, &["/opt/stuck"], "/", 100);
+    node.stage_process(12, &["/opt/free"], "/", 100);
+    let cmdline = node.path("proc/11/cmdline");
+    fs::remove_file(&cmdline).unwrap();
+    rustix::fs::mkfifoat(rustix::fs::CWD, &cmdline, rustix::fs::Mode::RWXU).unwrap();
+    node.serve(&[]);
+    eventually_eq(|| node.source("owners")["ok"].clone(), json!(false));
+    eventually_eq(|| listed(&node.ask("processes"), &["name", "memory_used_mib"]), json!([[null, 500], ["free", 100]]));
+    assert_eq!((node.gpus("status"), node.run(&["pause", "--for", "1s"]).code), (json!(["ok"]), Some(0)));
+    eventually_eq(|| node.gpus("status"), json!(["ok"]));
+
+    fs::write(&cmdline, "/opt/stuck\0").unwrap();
+    eventually_eq(|| listed(&node.ask("process-history"), &["pid", "name"]), json!([[11, "stuck"], [12, "free"]]));
+    assert_eq!(node.source("owners")["ok"], true);
+}
+
+#[test]
+fn a_placeholder_pid_is_no_process() {
+    assert_eq!(Node::new("gpu0.compute=0:0; gpu0.graphics=0:?").cli(&["processes"])["count"], 0);
+}
+
+#[test]
+fn a_call_that_is_exported_but_unsupported_gives_way_to_its_next_version() {
+    let unsupported =
+        "gpu0.fail.nvmlDeviceGetComputeRunningProcesses_v2=3; gpu0.fail.nvmlDeviceGetProcessUtilization=3";
+    let node = Node::new(&format!("gpu0.compute=11:500; gpu0.sm=11:60; {unsupported}"));
+    assert_eq!(listed(&node.cli(&["processes"]), &["pid", "sm_utilization_percent"]), json!([[11, 60]]));
+}
+
+#[test]
+fn in_a_container_a_list_that_leaves_use_unexplained_is_partial() {
+    let cases = [
+        ("gpu0.util=95", 1),
+        ("gpu0.mem_used_mib=9000; gpu0.compute=11:500", 1),
+        ("gpu0.util=95; gpu0.mem_used_mib=510; gpu0.compute=11:500", 0),
+        ("driver=535.183.01; gpu0.util=95", 0),
+    ];
+    for (script, is_partial) in cases {
+        let node = Node::new(script);
+        node.link("proc/self/ns/pid", "pid:[4026532777]");
+        let answer = node.cli(&["metrics", "--index", "0"]);
+        assert_eq!(answer["process_list_partial"], is_partial, "{script}");
+        assert_eq!(answer["notes"].to_string().contains("PID namespace"), is_partial == 1, "{answer}");
+    }
+}

@@ -19,6 +19,7 @@ const READINGS: &[(&str, u64, &str, u64)] = &[
     ("temp", 66, "temperature_celsius", 66),
     ("mem_temp", 71, "memory_temperature_celsius", 71),
     ("power_mw", 312_000, "power_draw_watts", 312),
+    ("power_instant_mw", 340_000, "power_instant_watts", 340),
     ("power_limit_mw", 450_000, "power_limit_watts", 450),
     ("energy_mj", 9_000_000, "energy_joules", 9000),
     ("sm_mhz", 1755, "sm_clock_mhz", 1755),
@@ -49,6 +50,7 @@ const READINGS: &[(&str, u64, &str, u64)] = &[
     ("remapped_uncorrectable", 4, "remapped_uncorrectable_rows", 4),
     ("remap_pending", 1, "row_remap_pending", 1),
     ("remap_failed", 0, "row_remap_failed", 0),
+    ("recovery_action", 4, "recovery_action", 4),
     ("pcie_gen", 3, "pcie_generation", 3),
     ("pcie_gen_max", 4, "pcie_max_generation", 4),
     ("pcie_width", 8, "pcie_width_lanes", 8),
@@ -73,7 +75,7 @@ fn wrong(answer: &Value) -> Vec<(&'static str, Value)> {
 #[test]
 fn the_first_answer_has_every_metric_in_its_unit_on_every_surface() {
     let mut node = Node::new(&script());
-    assert_eq!(READINGS.len() + 1, Metric::ALL.len(), "a metric besides process_count has no row here");
+    assert_eq!(READINGS.len() + 2, Metric::ALL.len(), "a metric besides the process list's two has no row here");
     assert_eq!(wrong(&node.cli(&["metrics", "--index", "0"])), []);
     assert_eq!(wrong(&node.agent(&[]).tool("get_gpu_metrics", json!({"index": 0}))), []);
     node.serve(&[]);
@@ -240,6 +242,23 @@ fn a_field_is_read_in_whichever_type_it_comes() {
 }
 
 #[test]
+fn an_integer_that_the_driver_tags_as_a_double_is_read_as_the_integer() {
+    let node = Node::new("gpu0.field_type=0; gpu0.field_mistagged=1; gpu0.mem_temp=71; gpu0.ecc_corrected=3");
+    let answer = node.cli(&["metrics", "--index", "0"]);
+    assert_eq!([&answer["memory_temperature_celsius"], &answer["ecc_corrected_errors"]], [71, 3]);
+}
+
+#[test]
+fn power_far_over_the_limit_is_rejected_and_an_overshoot_is_kept() {
+    let mut node = Node::serving("gpu0.power_limit_mw=300000; gpu0.power_mw=3700000");
+    assert_says(&node.ask("metrics?index=0")["unavailable"]["power_draw_watts"], "implausible");
+    node.drive("gpu0.power_mw=320000");
+    eventually_eq(|| node.ask("metrics?index=0")["power_draw_watts"].clone(), json!(320));
+    let metrics = &node.ask("stats?metrics=power_draw_watts")["gpus"][0]["metrics"];
+    assert_eq!(metrics["power_draw_watts"]["max"].as_f64(), Some(320.0));
+}
+
+#[test]
 fn without_gpm_traffic_comes_from_all_nvlinks_and_the_spot_sample() {
     let node = Node::serving("gpu0.nvlink_tx_mib_s=12000; gpu0.pcie_rx_kib_s=20000000");
     eventually("NVLink's rate", || {
@@ -308,4 +327,16 @@ fn a_slow_call_is_made_less_often_until_it_recovers_and_status_says_so() {
     assert!(node.ask("metrics?index=0")["energy_joules"].is_number());
     node.drive("gpu0.delay_ms.nvmlDeviceGetTotalEnergyConsumption=");
     eventually_eq(|| node.source("pacing")["ok"].clone(), json!(true));
+}
+
+#[test]
+fn process_lists_of_a_few_milliseconds_are_held_to_the_budget_that_all_gpus_share() {
+    let lists = ["Compute", "Graphics", "MPSCompute"];
+    let delays = lists.map(|list| format!("gpu*.delay_ms.nvmlDeviceGet{list}RunningProcesses_v2=5")).join(";");
+    let node = Node::serving(&format!("gpus=12; gpu*.compute=4001:10; {delays}"));
+    eventually("slower lists", || node.source("pacing")["detail"].as_str()?.contains("processes (every").then_some(()));
+    let status = node.ask("status");
+    assert_eq!(status["driver_budget_percent"], 5);
+    assert!(status["driver_time_percent"].as_f64().unwrap() > 0.0, "{status}");
+    assert_eq!(node.ask("processes")["count"], 12);
 }

@@ -1,5 +1,6 @@
 //! GPUs that are stale, lost, missing, renumbered or left out.
 
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::machine::{FOREVER, table, time};
@@ -132,4 +133,16 @@ fn a_gpu_that_is_left_out_is_never_sampled_shown_or_missed() {
     assert_eq!(on_hidden, ["nvmlDeviceGetHandleByIndex_v2", "nvmlDeviceGetUUID"]);
     node.stop();
     assert_eq!(column(&node.cli(&["events", "--kinds", "xid,gpu_lost"])["events"], "xid"), json!([31]));
+}
+
+#[test]
+fn the_gap_of_a_recorder_that_was_stopped_does_not_blame_the_driver() {
+    let node = Node::serving("");
+    let server = node.server.as_ref().unwrap();
+    server.signal(Signal::STOP);
+    std::thread::sleep(std::time::Duration::from_millis(2300));
+    server.signal(Signal::CONT);
+    eventually_eq(|| node.gpus("status"), json!(["ok"]));
+    let reasons = column(&node.events("gap"), "reason");
+    assert!(reasons[0] == "not_running" && node.gaps("stale").is_empty(), "{reasons}");
 }

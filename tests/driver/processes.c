@@ -62,20 +62,43 @@ typedef struct {
     uint32_t sm, memory, encoder, decoder;
 } Utilization;
 
-int nvmlDeviceGetProcessUtilization(const Device *device, Utilization *out, uint32_t *count, uint64_t since_us) {
+typedef struct {
+    uint64_t timestamp;
+    uint32_t pid, sm, memory, encoder, decoder, jpeg, optical_flow;
+} NewUtilization;
+
+typedef struct {
+    uint32_t version, count;
+    uint64_t since_us;
+    NewUtilization *rows;
+} UtilizationRequest;
+
+/* Fills `old` or `new`, whichever is not NULL. */
+static int utilization(int gpu, uint64_t since_us, uint32_t *count, Utilization *old, NewUtilization *new) {
     char words[LIST_SIZE], *rest = NULL;
-    uint32_t found = 0;
-    ENTER_WITHOUT_MIG(device);
-    CHECK(text(device->gpu, "sm", "", words, sizeof words));
+    uint32_t found = 0, pid, sm;
+    uint64_t now = epoch_us();
+    CHECK(text(gpu, "sm", "", words, sizeof words));
     for (char *word = strtok_r(words, " ", &rest); word; word = strtok_r(NULL, " ", &rest)) {
-        Utilization sample = {.timestamp = epoch_us(), .memory = 0, .encoder = 0, .decoder = 0};
-        if (sscanf(word, "%" SCNu32 ":%" SCNu32, &sample.pid, &sample.sm) != 2 || sample.timestamp <= since_us) continue;
-        if (out && found < *count) out[found] = sample;
+        if (sscanf(word, "%" SCNu32 ":%" SCNu32, &pid, &sm) != 2 || now <= since_us) continue;
+        if (old && found < *count) old[found] = (Utilization){pid, now, sm, 0, 0, 0};
+        if (new && found < *count) new[found] = (NewUtilization){now, pid, sm, 0, 0, 0, 0, 0};
         found++;
     }
-    int status = found == 0 ? NOT_FOUND : (!out || found > *count) ? INSUFFICIENT_SIZE : SUCCESS;
+    int status = found == 0 ? NOT_FOUND : ((!old && !new) || found > *count) ? INSUFFICIENT_SIZE : SUCCESS;
     *count = found;
     return status;
+}
+
+int nvmlDeviceGetProcessUtilization(const Device *device, Utilization *out, uint32_t *count, uint64_t since_us) {
+    ENTER_WITHOUT_MIG(device);
+    return utilization(device->gpu, since_us, count, out, NULL);
+}
+
+int nvmlDeviceGetProcessesUtilizationInfo(const Device *device, UtilizationRequest *request) {
+    ENTER_WITHOUT_MIG(device);
+    if (request->version != (sizeof *request | 1 << 24)) return VERSION_MISMATCH;
+    return utilization(device->gpu, request->since_us, &request->count, NULL, request->rows);
 }
 
 /* A set holds one GPU, and how many words of its `xids` have been given out or came before it was registered. */
@@ -130,6 +153,7 @@ int nvmlEventSetWait_v2(EventSet *set, Event *out, uint32_t timeout_ms) {
         return TIMEOUT;
     }
     set->taken++;
-    *out = (Event){set->device, XID_EVENT, code, NO_INSTANCE, NO_INSTANCE};
+    int gpu = set->device->gpu;
+    *out = (Event){handle_of((int)setting(gpu, "xids_of", (uint64_t)gpu)), XID_EVENT, code, NO_INSTANCE, NO_INSTANCE};
     return SUCCESS;
 }

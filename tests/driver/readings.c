@@ -180,6 +180,8 @@ static int field(int gpu, uint32_t id, uint32_t scope, uint64_t *out) {
     case 144: return number(gpu, "remap_pending", 0, out);
     case 145: return number(gpu, "remap_failed", 0, out);
     case 161: return number(gpu, "nvlink_errors_per_link", 0, out);
+    case 186: return number(gpu, scripted(gpu, "power_instant_mw") ? "power_instant_mw" : "power_mw", IDLE_POWER_MW, out);
+    case 230: return number(gpu, "recovery_action", 0, out);
     default: return NOT_SUPPORTED;
     }
 }
@@ -190,7 +192,7 @@ int nvmlDeviceGetFieldValues(const Device *device, int count, Field *fields) {
         one->timestamp = (int64_t)epoch_us(), one->latency_us = 0, one->value.whole = 0;
         one->type = (uint32_t)setting(device->gpu, "field_type", 3);
         one->status = field(device->gpu, one->id, one->scope, &one->value.whole);
-        if (one->type == 0) one->value.real = (double)one->value.whole;
+        if (one->type == 0 && !setting(device->gpu, "field_mistagged", 0)) one->value.real = (double)one->value.whole;
     }
     return SUCCESS;
 }

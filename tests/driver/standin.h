@@ -12,6 +12,7 @@ enum {
     NOT_SUPPORTED = 3,
     NOT_FOUND = 6,
     INSUFFICIENT_SIZE = 7,
+    DRIVER_NOT_LOADED = 9,
     TIMEOUT = 10,
     GPU_IS_LOST = 15,
     NO_DATA = 21,
@@ -53,6 +54,7 @@ int arrive(int gpu, const char *symbol);
 int enter(const Device *device, const char *symbol);
 uint64_t epoch_us(void);
 bool instance(int gpu, int slot, Instance *out);
+const Device *handle_of(int gpu);
 bool mig_is_on(int gpu);
 bool driver_is_at_least(unsigned major, unsigned minor);
 

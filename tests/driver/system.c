@@ -6,6 +6,8 @@
 
 #include "standin.h"
 
+enum { NO_GPUS = 1 };
+
 static atomic_int users;
 static Device handles[MAX_GPUS][1 + MIG_SLOTS];
 
@@ -13,6 +15,8 @@ __attribute__((constructor)) static void make_handles(void) {
     for (int gpu = 0; gpu < MAX_GPUS; gpu++)
         for (int slot = WHOLE_GPU; slot < MIG_SLOTS; slot++) handles[gpu][slot + 1] = (Device){gpu, slot};
 }
+
+const Device *handle_of(int gpu) { return handles[gpu % MAX_GPUS]; }
 
 static uint32_t gpu_count(void) {
     uint64_t count = setting(SYSTEM, "gpus", 1);
@@ -39,13 +43,20 @@ int enter(const Device *device, const char *symbol) {
     return mig_is_on(device->gpu) && instance(device->gpu, device->slot, &unused) ? SUCCESS : INVALID_ARGUMENT;
 }
 
-int nvmlInit_v2(void) {
-    CHECK(arrive(SYSTEM, __func__));
+/* Both ways of starting are traced and scripted under one name. Only with NO_GPUS does it start without a GPU. */
+int nvmlInitWithFlags(uint32_t flags) {
+    CHECK(arrive(SYSTEM, "nvmlInit_v2"));
+    if (setting(SYSTEM, "stub", 0)) {
+        printf("WARNING: this is a stub library, for linking only\n");
+        fflush(stdout);
+        return DRIVER_NOT_LOADED;
+    }
+    if (gpu_count() == 0 && !(flags & NO_GPUS)) return DRIVER_NOT_LOADED;
     users++;
     return SUCCESS;
 }
 
-int nvmlInitWithFlags(uint32_t flags) { return flags == 0 ? nvmlInit_v2() : INVALID_ARGUMENT; }
+int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
 
 int nvmlShutdown(void) {
     /* It lets go even where the script makes it fail. */

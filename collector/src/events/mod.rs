@@ -1,11 +1,18 @@
-//! Things that happen to GPUs: how each is noticed, and how it becomes exactly one event.
+//! Things that happen to GPUs, and how each becomes exactly one event.
+//!
+//! [`EventLog`] is the way of every event to the store. [`Signals`] finds the events that show in one GPU's readings,
+//! with a file each for throttling, error counts and links.
 
-mod kernel_log;
+mod counts;
+mod links;
 mod log;
-mod sightings;
+mod pairing;
 mod signals;
+#[cfg(test)]
+mod tests;
+mod throttles;
 
-pub(crate) use kernel_log::{BusAddress, KernelLog};
+pub(crate) use links::accept as accept_links;
 pub(crate) use log::EventLog;
-pub(crate) use sightings::{Sighting, Sightings, Source};
+pub(crate) use pairing::Reporter;
 pub(crate) use signals::Signals;

@@ -1,13 +1,13 @@
-//! Finding and loading `libnvidia-ml.so.1`.
+//! Finds and loads `libnvidia-ml.so.1`. Where that fails, the error names the cause and the remedy.
 
-use std::ops::Deref;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use nvml_wrapper::Nvml;
+use nvml_wrapper::bitmasks::InitFlags;
 use nvml_wrapper::error::NvmlError;
 
-use crate::node::{Hold, Shared};
+use super::raw;
+use crate::driver::LoadError;
 
 const FILE_NAME: &str = "libnvidia-ml.so.1";
 
@@ -24,38 +24,33 @@ const FOLDERS: [&str; 9] = [
     "/run/opengl-driver/lib", // NixOS
 ];
 
-/// An initialised NVML. The driver is released when the last of these is dropped.
-pub(super) struct Library {
-    nvml: Nvml,
-    pub(super) path: PathBuf,
-    // After `nvml`, so that it is dropped only once `nvmlShutdown` has returned.
-    _hold: Hold,
+/// `given` is the library or its folder. Returns NVML, started, and where it was found.
+pub(super) fn load(given: Option<&Path>) -> Result<(Nvml, PathBuf), LoadError> {
+    let places = places(given);
+    let mut refusal: Option<LoadError> = None;
+    for path in &places {
+        // Without the flag, a machine whose only GPU has gone looks like one with a broken driver.
+        let start = || Nvml::builder().lib_path(path.as_os_str()).flags(InitFlags::NO_GPUS).init();
+        let (started, printed) = raw::capturing_stdout(start);
+        let error = match started {
+            Ok(nvml) => return Ok((nvml, path.clone())),
+            Err(NvmlError::LibloadingError(_)) if !(path.is_absolute() && path.exists()) => continue,
+            Err(_) if printed.contains("stub") || path.iter().any(|part| part == "stubs") => stub(path),
+            Err(error) => LoadError { is_installed: true, cause: explain(&error, path) },
+        };
+        // A later place may hold the copy that matches the kernel module.
+        refusal.get_or_insert(error);
+    }
+    Err(refusal.unwrap_or_else(|| LoadError { is_installed: false, cause: not_found(&places) }))
 }
 
-impl Deref for Library {
-    type Target = Nvml;
-
-    fn deref(&self) -> &Nvml {
-        &self.nvml
-    }
-}
-
-impl Library {
-    /// The error names the cause and the remedy.
-    pub(super) fn load(shared: &Arc<Shared>) -> Result<Self, String> {
-        let hold = Hold::new(shared);
-        let places = places(shared.settings.nvml_lib.as_deref());
-        let mut refusal = None;
-        for path in &places {
-            match Nvml::builder().lib_path(path.as_os_str()).init() {
-                Ok(nvml) => return Ok(Self { nvml, path: path.clone(), _hold: hold }),
-                Err(NvmlError::LibloadingError(_)) if !(path.is_absolute() && path.exists()) => {}
-                // A later place may hold the copy that matches the kernel module.
-                Err(error) => refusal = refusal.or_else(|| Some(explain(&error, path))),
-            }
-        }
-        Err(refusal.unwrap_or_else(|| not_found(&places)))
-    }
+fn stub(path: &Path) -> LoadError {
+    let cause = format!(
+        "{} is the stub library that comes with CUDA for linking, not the NVIDIA driver's. Take its folder off \
+         LD_LIBRARY_PATH, or name the driver's library with --nvml-lib",
+        path.display()
+    );
+    LoadError { is_installed: true, cause }
 }
 
 fn places(given: Option<&Path>) -> Vec<PathBuf> {

@@ -1,10 +1,11 @@
-//! A GPU's MIG instances.
+//! A GPU's MIG instances. Their handles go stale when the layout changes, so the layout is read again and again.
 
 use gpulore_model::{GpuInfo, GpuKey, MigInfo, text};
 use nvml_wrapper::Device;
 
+use super::raw;
 use super::traffic::Gpm;
-use super::{Fault, raw};
+use crate::driver::Fault;
 
 const MAX_SLOTS: u32 = 64;
 

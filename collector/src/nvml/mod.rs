@@ -1,22 +1,18 @@
-//! Everything that calls NVML. Any call can block for good, so only the threads started here make one.
+//! The driver traits over NVML, the library behind `nvidia-smi`. Nothing else in gpulore knows NVML.
+//!
+//! `library` finds and loads it, and `session` is one loading. `sampler` reads one GPU: the gauges and counters of
+//! `probes`, the rates of `traffic`, the MIG layout and the process lists, each when `schedule` says that it is due.
 
-mod fault;
+mod error;
 mod library;
 mod lists;
 mod mig;
-mod pace;
 mod probes;
 mod raw;
 mod sampler;
-mod supervisor;
+mod schedule;
+mod session;
 mod traffic;
-mod worker;
-mod xid_stream;
+mod xids;
 
-pub(crate) use fault::Fault;
-pub(crate) use supervisor::supervise;
-
-use gpulore_model::Metric;
-
-/// What one reading gave for each of its metrics, in native units.
-pub(crate) type Values = Vec<(Metric, Result<i64, Fault>)>;
+pub(crate) use session::NvmlDriver;

@@ -6,9 +6,10 @@ use nvml_wrapper::enum_wrappers::device::{Clock, TemperatureSensor};
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::sys_exports::field_id::*;
 
-use super::fault::or_else_supported;
-use super::pace::Tier::{self, EveryTick, SlowMoving};
-use super::{Fault, Values, raw};
+use super::error::or_else_supported;
+use super::raw;
+use super::schedule::Tier::{self, Costly, EveryTick, SlowMoving};
+use crate::driver::{Fault, Values};
 
 pub(super) const MIB: u64 = 1 << 20;
 const MAX_FANS: u32 = 16;
@@ -31,8 +32,10 @@ pub(super) const PROBES: &[Probe] = &[
     probe("memory", EveryTick, memory),
     probe("temperature", EveryTick, temperature),
     probe("memory temperature", EveryTick, memory_temperature),
-    probe("power", EveryTick, |gpu| vec![(Metric::PowerDraw, number(gpu.power_usage()))]),
+    // Before the power, which is implausible far above it.
     probe("power limit", EveryTick, power_limit),
+    probe("power", EveryTick, |gpu| vec![(Metric::PowerDraw, number(gpu.power_usage()))]),
+    probe("instant power", EveryTick, |gpu| fields(gpu, &[(Metric::PowerInstant, NVML_FI_DEV_POWER_INSTANT)])),
     probe("energy", EveryTick, energy),
     probe("clocks", EveryTick, clocks),
     probe("P-state", EveryTick, performance_state),
@@ -41,6 +44,9 @@ pub(super) const PROBES: &[Probe] = &[
     }),
     probe("fans", EveryTick, fans),
     probe("video engines", EveryTick, video_engines),
+    probe("recovery action", Costly, |gpu| {
+        fields(gpu, &[(Metric::RecoveryAction, NVML_FI_DEV_GET_GPU_RECOVERY_ACTION)])
+    }),
     probe("highest clock", SlowMoving, |gpu| vec![(Metric::SmClockMax, number(gpu.max_clock_info(Clock::SM)))]),
     probe("throttle times", SlowMoving, throttle_times),
     probe("ECC", SlowMoving, ecc),
@@ -50,7 +56,7 @@ pub(super) const PROBES: &[Probe] = &[
 ];
 
 fn native(value: impl TryInto<i64>) -> Result<i64, Fault> {
-    value.try_into().map_err(|_| Fault::Junk)
+    value.try_into().map_err(|_| Fault::Implausible)
 }
 
 pub(super) fn number(result: Result<impl TryInto<i64>, NvmlError>) -> Result<i64, Fault> {
@@ -79,7 +85,7 @@ pub(super) fn memory(gpu: &Device) -> Values {
     let v2 = gpu.memory_info().map(|info| (info.used, Ok(info.reserved), info.total)).map_err(Fault::from);
     let not_apart = Err(Fault::Lacking("this driver counts reserved memory as used"));
     let bytes = or_else_supported(v2, || raw::memory_v1(gpu).map(|(used, total)| (used, not_apart, total)));
-    let part_of = |part: u64, total: u64| if part > total { Err(Fault::Junk) } else { native(part / MIB) };
+    let part_of = |part: u64, total: u64| if part > total { Err(Fault::Implausible) } else { native(part / MIB) };
     vec![
         (Metric::MemoryUsed, bytes.and_then(|(used, _, total)| part_of(used, total))),
         (Metric::MemoryReserved, bytes.and_then(|(_, reserved, total)| part_of(reserved?, total))),
@@ -108,7 +114,7 @@ fn power_limit(gpu: &Device) -> Values {
 fn energy(gpu: &Device) -> Values {
     let millijoules = match gpu.total_energy_consumption() {
         // All ones in 32 bits is within the counter's range, but is a sentinel.
-        Ok(0xffff_ffff) => Err(Fault::Junk),
+        Ok(0xffff_ffff) => Err(Fault::Implausible),
         other => number(other),
     };
     vec![(Metric::Energy, millijoules)]
@@ -198,7 +204,7 @@ fn pcie_link(gpu: &Device) -> Values {
 fn nvlink_state(gpu: &Device) -> Values {
     let links = match field(gpu, NVML_FI_DEV_NVLINK_LINK_COUNT) {
         Ok(0) | Err(Fault::Unsupported) => Err(Fault::Lacking("this GPU has no NVLink")),
-        Ok(count) if !Metric::NvlinkTotal.is_plausible(count) => Err(Fault::Junk),
+        Ok(count) if !Metric::NvlinkTotal.is_plausible(count) => Err(Fault::Implausible),
         other => other.map(|count| count as u32),
     };
     let is_up = |link| gpu.link_wrapper_for(link).is_active().map(i64::from).map_err(Fault::from);
@@ -230,5 +236,9 @@ fn nvlink_errors(gpu: &Device, links: u32) -> Result<i64, Fault> {
 /// The sum of the supported parts. One that fails spoils it, since a partial sum would look like a fall.
 fn sum(parts: impl Iterator<Item = Result<i64, Fault>>) -> Result<i64, Fault> {
     let supported = parts.filter(|part| !part.is_err_and(Fault::is_unsupported));
-    supported.reduce(|total, part| Ok(total?.saturating_add(part?))).unwrap_or(Err(Fault::Unsupported))
+    let add = |total: Result<i64, Fault>, part| match part {
+        Err(Fault::ResetRequired) => part,
+        _ => Ok(total?.saturating_add(part?)),
+    };
+    supported.reduce(add).unwrap_or(Err(Fault::Unsupported))
 }

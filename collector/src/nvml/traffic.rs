@@ -12,12 +12,13 @@ use nvml_wrapper::sys_exports::field_id::{
 use nvml_wrapper::{Device, GpmSample};
 
 use super::probes::number;
-use super::{Fault, Values, raw};
+use super::raw;
+use crate::driver::{Fault, Values};
 
 /// GPM refuses two samples that are 100 ms apart or closer.
 pub(super) const SHORTEST_SPAN: Duration = Duration::from_millis(120);
-/// The driver sleeps this long in the two spot samples, which does not make them slow.
-pub(super) const PCIE_SLEEP: Duration = Duration::from_millis(40);
+/// The driver sleeps 40 ms in the two spot samples, and waking takes a moment. Neither makes them slow calls.
+pub(super) const PCIE_SLEEP: Duration = Duration::from_millis(50);
 
 /// A metric, its GPM id, and its units per GPM unit. A MIG instance has the first four.
 const GPM: [(Metric, GpmMetricId, f64); 8] = [
@@ -43,7 +44,7 @@ impl<'nvml> Gpm<'nvml> {
         let found = self.compare(gpu, instance, &wanted.iter().map(|row| row.1).collect::<Vec<_>>());
         let value = |position: usize, metric: Metric, factor: f64| {
             let value = found.as_ref().map_err(|fault| *fault)?.get(position).copied().ok_or(Fault::NoData)??;
-            metric.to_native(value * factor).ok_or(Fault::Junk)
+            metric.to_native(value * factor).ok_or(Fault::Implausible)
         };
         wanted.iter().enumerate().map(|(position, row)| (row.0, value(position, row.0, row.2))).collect()
     }
@@ -90,7 +91,9 @@ impl NvlinkCounters {
             // A counter that has fallen was restarted.
             let grown = count?.checked_sub(before.ok_or(Fault::NeedsTwo)?).filter(|grown| *grown >= 0);
             let seconds = now.saturating_sub(then.unwrap_or(now)).as_secs_f64();
-            Metric::NvlinkTx.to_native(grown.ok_or(Fault::NeedsTwo)? as f64 / 1024.0 / seconds).ok_or(Fault::Junk)
+            Metric::NvlinkTx
+                .to_native(grown.ok_or(Fault::NeedsTwo)? as f64 / 1024.0 / seconds)
+                .ok_or(Fault::Implausible)
         };
         [Metric::NvlinkTx, Metric::NvlinkRx].into_iter().zip(counts.into_iter().zip(&mut self.0).map(rate)).collect()
     }

@@ -5,6 +5,8 @@ pub(super) struct Placement {
     pub(super) container_id: Option<String>,
     pub(super) pod_uid: Option<String>,
     pub(super) slurm_job: Option<String>,
+    /// What Slurm names a job's cgroup by from 26.05 on, in place of its number.
+    pub(super) sluid: Option<String>,
 }
 
 /// Reads `/proc/PID/cgroup`. Where containers nest, the innermost wins.
@@ -16,6 +18,7 @@ pub(super) fn placement(cgroup: &str) -> Placement {
             found.container_id = container_id(segment).or(found.container_id);
             found.pod_uid = pod_uid(segment).or(found.pod_uid);
             found.slurm_job = slurm_job(segment).filter(|_| under_slurm).or(found.slurm_job);
+            found.sluid = sluid(segment).filter(|_| under_slurm).or(found.sluid);
             under_slurm |= segment.contains("slurm");
         }
     }
@@ -44,6 +47,13 @@ fn slurm_job(segment: &str) -> Option<String> {
     id.parse::<u32>().is_ok().then(|| id.into())
 }
 
+/// `s` and 13 digits of base 32, such as `sEKNKTV3WPV500`.
+fn sluid(segment: &str) -> Option<String> {
+    let digits = segment.strip_prefix('s')?;
+    let is_digit = |byte: u8| byte.is_ascii_digit() || byte.is_ascii_uppercase();
+    (digits.len() == 13 && digits.bytes().all(is_digit)).then(|| segment.into())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -67,7 +77,7 @@ mod tests {
         ];
         for (cgroup, pod) in cases {
             let expected =
-                Placement { container_id: Some(id.clone()), pod_uid: pod.map(String::from), slurm_job: None };
+                Placement { container_id: Some(id.clone()), pod_uid: pod.map(String::from), ..Placement::default() };
             assert_eq!(placement(&cgroup), expected, "{cgroup}");
         }
     }
@@ -83,7 +93,14 @@ mod tests {
 
     #[test]
     fn a_look_alike_is_no_owner() {
-        for cgroup in ["0::/batch/job_77", "0::/system.slice/podman.service", "0::/docker/abc123", "", "0::/pod-é"] {
+        for cgroup in [
+            "0::/batch/job_77",
+            "0::/batch/sEKNKTV3WPV500",
+            "0::/system.slice/podman.service",
+            "0::/docker/abc123",
+            "",
+            "0::/pod-é",
+        ] {
             assert_eq!(placement(cgroup), Placement::default(), "{cgroup}");
         }
     }

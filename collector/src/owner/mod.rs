@@ -1,160 +1,184 @@
 //! From the driver's PIDs to processes and their owners, through `/proc`. What cannot be known stays `None`.
+//!
+//! A read of `/proc` blocks while its process is stuck in the kernel, and a user lookup while a directory server is
+//! down. So a GPU's thread makes neither: it asks the [`Resolver`]'s threads, waits a moment, and records the list
+//! with what is known by then. The rest is filled in with a later list.
 
 mod cgroup;
 mod command;
+mod lookups;
+mod proc_root;
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs::{self, File};
-use std::io::Read;
-use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use gpulore_model::text::bounded;
-use gpulore_model::{GpuKey, Process, ProcessKind, ProcessSample};
-use procfs::FromRead;
-use procfs::process::Stat;
+use gpulore_model::{GpuKey, Process, ProcessKind, ProcessSample, SourceHealth};
+use parking_lot::Mutex;
 
-use crate::node::Shared;
+use crate::context::Context;
+use crate::driver::Listed;
+use lookups::{Lookups, Ticket};
+use proc_root::{Details, Fingerprint};
 
-/// The kernel gives its first PID namespace a fixed number.
-const FIRST_PID_NAMESPACE: &str = "pid:[4026531836]";
-const MAX_FILE_BYTES: u64 = 32 * 1024;
+/// How long a list waits for its lookups. One that is late is not waited for again.
+const PATIENCE: Duration = Duration::from_millis(200);
+/// The first list may be the only one, as for a single command.
+const FIRST_PATIENCE: Duration = Duration::from_secs(1);
+const LONGEST_LIST_PERIOD: Duration = Duration::from_secs(32);
 /// Sets apart the incarnations that come from when a process was first listed, not from when it started.
 const UNNAMED: u64 = 1 << 63;
 
-/// One process as the driver lists it.
-pub(crate) struct Listed {
-    pub(crate) pid: u32,
-    pub(crate) kind: ProcessKind,
-    pub(crate) mig_uuid: Option<String>,
-    pub(crate) memory_mib: Option<u32>,
-    pub(crate) sm_percent: Option<u8>,
+/// The three steps of a lookup. Each has threads of its own, since each can block for its own reasons.
+pub(crate) struct Resolver {
+    context: Arc<Context>,
+    fingerprints: Lookups<u32, Option<Fingerprint>>,
+    details: Lookups<(u32, Fingerprint), Option<Details>>,
+    users: Lookups<u32, String>,
+    /// When the proc root last refused a read, and how.
+    refusal: Arc<Mutex<Option<(Instant, String)>>>,
 }
 
-/// Changes when a PID is used again, or its process runs another program.
-#[derive(Clone, PartialEq, Eq)]
-struct Fingerprint {
-    start_ticks: u64,
-    comm: String,
+impl Resolver {
+    pub(crate) fn new(context: Arc<Context>) -> Self {
+        let root = context.settings.proc_root.clone();
+        let for_details = context.clone();
+        let refusal = Arc::new(Mutex::new(None));
+        let last_refusal = refusal.clone();
+        let fingerprint = move |pid: &u32| {
+            let found = proc_root::fingerprint(&root, *pid);
+            found.inspect_err(|error| *last_refusal.lock() = Some((Instant::now(), error.to_string()))).ok().flatten()
+        };
+        Self {
+            fingerprints: Lookups::new("owner-stat", fingerprint),
+            details: Lookups::new("owner-proc", move |(pid, found)| proc_root::details(&for_details, *pid, found)),
+            users: Lookups::new("owner-user", |uid| proc_root::user_name(*uid)),
+            refusal,
+            context,
+        }
+    }
+
+    pub(crate) fn health(&self) -> Option<SourceHealth> {
+        let settings = &self.context.settings;
+        let root = settings.proc_root.display();
+        // A process that is still refused is looked up again with every list.
+        let lasts = LONGEST_LIST_PERIOD + Duration::from_millis(settings.interval_ms as u64);
+        let refusal = self.refusal.lock().clone().filter(|(at, _)| at.elapsed() < lasts);
+        let trouble = if let Some((_, error)) = refusal {
+            Some(format!("{root} cannot be read: {error}. It must be the host's, and mounted without hidepid"))
+        } else if self.fingerprints.is_stuck() || self.details.is_stuck() {
+            Some(format!("a read in {root} has not returned, so some owners are unknown. A process may be stuck"))
+        } else {
+            self.users.is_stuck().then(|| "a lookup of a user's name has not returned. Is the directory up?".into())
+        };
+        let health = SourceHealth::new(
+            SourceHealth::OWNERS,
+            trouble.is_none(),
+            trouble.unwrap_or("every lookup returns".into()),
+        );
+        (!settings.access.hide_processes).then_some(health)
+    }
 }
 
-/// Whether the driver's PIDs are certain to be those of this proc root.
-pub(crate) fn shares_pids_with_driver(proc_root: &Path) -> bool {
-    fs::read_link(proc_root.join("self/ns/pid")).is_ok_and(|namespace| namespace == Path::new(FIRST_PID_NAMESPACE))
+/// One PID of a GPU's latest list, with the lookups that are outstanding for it.
+#[derive(Default)]
+struct Tracked {
+    process: Arc<Process>,
+    /// `None` until the process has been recorded, from when it keeps this.
+    incarnation: Option<u64>,
+    /// `None` until `/proc` has answered, and `Some(None)` where it does not have the PID.
+    fingerprint: Option<Option<Fingerprint>>,
+    fingerprint_ticket: Option<Ticket<Option<Fingerprint>>>,
+    details_ticket: Option<Ticket<Option<Details>>>,
+    user_ticket: Option<Ticket<String>>,
 }
 
-/// The processes of one GPU's latest list.
+/// The processes of one GPU.
 pub(crate) struct Owners {
-    living: HashMap<u32, (Option<Fingerprint>, Arc<Process>)>,
+    resolver: Arc<Resolver>,
+    living: HashMap<u32, Tracked>,
     /// The incarnations of those that `/proc` does not show. A memo keeps each one process across a restart.
     unnamed: BTreeMap<u32, u64>,
     memo_key: String,
     boot: u64,
+    patience: Duration,
 }
 
 impl Owners {
-    pub(crate) fn new(shared: &Shared, gpu: &GpuKey) -> Self {
-        let boot =
-            shared.boot_id.as_deref().and_then(|id| u64::from_str_radix(id.replace('-', "").get(..16)?, 16).ok());
+    pub(crate) fn new(resolver: Arc<Resolver>, gpu: &GpuKey) -> Self {
+        let boot_id = resolver.context.boot_id.as_deref();
+        let boot = boot_id.and_then(|id| u64::from_str_radix(id.replace('-', "").get(..16)?, 16).ok());
         let boot = boot.unwrap_or_default();
         let memo_key = format!("collector.unnamed.{}", gpu.id);
-        let remembered: Option<(u64, BTreeMap<u32, u64>)> = shared.outlet.recall(&memo_key);
+        let remembered: Option<(u64, BTreeMap<u32, u64>)> = resolver.context.outlet.recall(&memo_key);
         let unnamed = remembered.filter(|(then, _)| *then == boot).map(|(_, unnamed)| unnamed).unwrap_or_default();
-        Self { living: HashMap::new(), unnamed, memo_key, boot }
+        Self { resolver, living: HashMap::new(), unnamed, memo_key, boot, patience: FIRST_PATIENCE }
     }
 
-    pub(crate) fn resolve(&mut self, shared: &Shared, rows: Vec<Listed>) -> Vec<ProcessSample> {
+    pub(crate) fn resolve(&mut self, rows: Vec<Listed>) -> Vec<ProcessSample> {
         let mut before = std::mem::take(&mut self.living);
-        let mut unnamed = BTreeMap::new();
-        let mut samples = Vec::with_capacity(rows.len());
-        for row in rows {
-            let folder = shared.settings.proc_root.join(row.pid.to_string());
-            let stat = read(&folder.join("stat")).and_then(|text| Stat::from_read(text.as_bytes()).ok());
-            let now = stat.map(|stat| Fingerprint { start_ticks: stat.starttime, comm: stat.comm });
-            let (fingerprint, mut process) = match before.remove(&row.pid) {
-                // The driver lists a process for a moment after it has left `/proc`.
-                Some((then, process)) if now.is_none() || now == then => (then, process),
-                _ => (now.clone(), Arc::new(self.identify(shared, row.pid, &folder, now))),
-            };
-            let kind =
-                if process.name.as_deref().is_some_and(is_mps_server) { ProcessKind::MpsServer } else { row.kind };
-            if (process.kind, &process.mig_uuid) != (kind, &row.mig_uuid) {
-                process = Arc::new(Process { kind, mig_uuid: row.mig_uuid, ..Process::clone(&process) });
-            }
-            if process.name.is_none() {
-                unnamed.insert(row.pid, process.incarnation);
-            }
-            self.living.insert(row.pid, (fingerprint, process.clone()));
-            samples.push(ProcessSample { process, memory_mib: row.memory_mib, sm_percent: row.sm_percent });
-        }
+        self.living = rows.iter().map(|row| (row.pid, before.remove(&row.pid).unwrap_or_default())).collect();
+        let deadline = Instant::now() + std::mem::replace(&mut self.patience, PATIENCE);
+        self.look_up(deadline);
+        let samples: Vec<_> = rows.into_iter().map(|row| self.sample(row)).collect();
+        let unnamed = self.living.iter().filter_map(|(pid, tracked)| Some((*pid, tracked.incarnation?)));
+        let unnamed = unnamed.filter(|(_, incarnation)| (incarnation ^ self.boot) & UNNAMED != 0).collect();
         if unnamed != self.unnamed {
             self.unnamed = unnamed;
-            shared.outlet.remember(&self.memo_key, &(self.boot, &self.unnamed));
+            self.resolver.context.outlet.remember(&self.memo_key, &(self.boot, &self.unnamed));
         }
         samples
     }
 
-    fn identify(&self, shared: &Shared, pid: u32, folder: &Path, found: Option<Fingerprint>) -> Process {
-        // In another namespace the same number may be a stranger's, unless that process has a GPU open.
-        let Some(found) = found.filter(|_| shared.pids_are_trusted || has_gpu_open(folder)) else {
-            let first_listed = || self.boot ^ UNNAMED ^ shared.clock.now().0 as u64;
-            let incarnation = self.unnamed.get(&pid).copied().unwrap_or_else(first_listed);
-            return Process { pid, incarnation, ..Process::default() };
-        };
-        let cmdline = read(&folder.join("cmdline")).unwrap_or_default();
-        let words: Vec<&str> = cmdline.split('\0').collect();
-        let exe = fs::read_link(folder.join("exe")).ok().map(|path| path.to_string_lossy().into_owned());
-        let name = command::name(words[0], &found.comm, exe.as_deref());
-        let placement = cgroup::placement(&read(&folder.join("cgroup")).unwrap_or_default());
-        let (namespace, pod) =
-            placement.pod_uid.as_ref().and_then(|uid| pod(&shared.settings.pod_log_dir, uid)).unzip();
-        Process {
-            pid,
-            incarnation: self.boot ^ found.start_ticks,
-            name: Some(bounded(name)),
-            user: user(folder),
-            script: command::script(name, &words[1..]).map(bounded),
-            container_id: placement.container_id,
-            pod_uid: placement.pod_uid,
-            pod,
-            namespace,
-            slurm_job: placement.slurm_job,
-            ..Process::default()
+    fn look_up(&mut self, deadline: Instant) {
+        let Resolver { fingerprints, details, users, .. } = &*self.resolver;
+        for (pid, tracked) in &mut self.living {
+            tracked.fingerprint_ticket.get_or_insert_with(|| fingerprints.ask(*pid, deadline));
+        }
+        for (pid, tracked) in &mut self.living {
+            match fingerprints.collect(&mut tracked.fingerprint_ticket) {
+                Some(Some(found)) if tracked.fingerprint.as_ref().and_then(Option::as_ref) != Some(&found) => {
+                    // Unless this is the first answer, the PID has been used again or runs another program.
+                    if tracked.fingerprint.is_some() {
+                        *tracked = Tracked::default();
+                    }
+                    tracked.details_ticket = Some(details.ask((*pid, found.clone()), deadline));
+                    tracked.fingerprint = Some(Some(found));
+                }
+                // The driver lists a process for a moment after it has left `/proc`, so what was known stays.
+                Some(_) => _ = tracked.fingerprint.get_or_insert(None),
+                None => {}
+            }
+        }
+        for tracked in self.living.values_mut() {
+            if let Some(Some(found)) = details.collect(&mut tracked.details_ticket) {
+                tracked.user_ticket = found.uid.map(|uid| users.ask(uid, deadline));
+                tracked.process = Arc::new(found.process);
+            }
+        }
+        for tracked in self.living.values_mut() {
+            if let Some(user) = users.collect(&mut tracked.user_ticket) {
+                Arc::make_mut(&mut tracked.process).user = Some(user);
+            }
         }
     }
-}
 
-/// procfs's own readers refuse a file that is not UTF-8, and a process chooses its name.
-fn read(path: &Path) -> Option<String> {
-    let mut bytes = Vec::with_capacity(1024);
-    File::open(path).ok()?.take(MAX_FILE_BYTES).read_to_end(&mut bytes).ok()?;
-    Some(String::from_utf8_lossy(&bytes).into_owned())
-}
-
-fn is_mps_server(name: &str) -> bool {
-    matches!(name, "nvidia-cuda-mps-server" | "nvidia-cuda-mps")
-}
-
-fn has_gpu_open(folder: &Path) -> bool {
-    let mut targets =
-        fs::read_dir(folder.join("fd")).into_iter().flatten().flatten().flat_map(|fd| fs::read_link(fd.path()));
-    targets
-        .any(|target| target.to_str().is_some_and(|target| target.starts_with("/dev/nvidia") || target == "/dev/dxg"))
-}
-
-/// The real user's name, or its number where this machine has no name for it.
-fn user(folder: &Path) -> Option<String> {
-    let status = read(&folder.join("status"))?;
-    let uid: u32 =
-        status.lines().find_map(|line| line.strip_prefix("Uid:"))?.split_whitespace().next()?.parse().ok()?;
-    Some(uzers::get_user_by_uid(uid).map_or_else(|| uid.to_string(), |user| bounded(&user.name().to_string_lossy())))
-}
-
-/// The kubelet names a pod's log folder `<namespace>_<pod>_<uid>`.
-fn pod(log_dir: &Path, uid: &str) -> Option<(String, String)> {
-    fs::read_dir(log_dir).ok()?.flatten().find_map(|entry| {
-        let name = entry.file_name();
-        let (namespace, pod) = name.to_str()?.strip_suffix(uid)?.strip_suffix('_')?.split_once('_')?;
-        Some((bounded(namespace), bounded(pod)))
-    })
+    fn sample(&mut self, row: Listed) -> ProcessSample {
+        let Listed { pid, kind, mig_uuid, memory_mib, sm_percent } = row;
+        let context = &self.resolver.context;
+        let tracked = self.living.entry(pid).or_default();
+        // In another namespace, a PID in `/proc` is the driver's process only once it has been found to have a GPU open.
+        let is_the_process = context.in_host_pid_namespace || tracked.process.name.is_some();
+        let incarnation = *tracked.incarnation.get_or_insert_with(|| match &tracked.fingerprint {
+            Some(Some(found)) if is_the_process => self.boot ^ found.start_ticks,
+            _ => self.unnamed.get(&pid).copied().unwrap_or(self.boot ^ UNNAMED ^ context.clock.now().0 as u64),
+        });
+        let known = &tracked.process;
+        let is_mps_server = matches!(known.name.as_deref(), Some("nvidia-cuda-mps-server" | "nvidia-cuda-mps"));
+        let kind = if is_mps_server { ProcessKind::MpsServer } else { kind };
+        if (known.pid, known.incarnation, known.kind, &known.mig_uuid) != (pid, incarnation, kind, &mig_uuid) {
+            tracked.process = Arc::new(Process { pid, incarnation, kind, mig_uuid, ..Process::clone(known) });
+        }
+        ProcessSample { process: tracked.process.clone(), memory_mib, sm_percent }
+    }
 }
