@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Context;
-use gpulore_collector::Demo;
+use gpulore_demo::Demo;
 use gpulore_model::time::{HOUR_MS, SECOND_MS};
 use gpulore_model::{Clock, ManualClock, ProcessList, Record, Samples, SystemClock};
 use gpulore_otlp::{Exporter, Sources};

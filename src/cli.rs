@@ -71,6 +71,9 @@ pub enum Task {
     Forget {
         /// As `gpulore gpus` shows it
         uuid: String,
+        /// Keep the GPU, and forget only the best of its PCIe link and NVLinks, after they were changed on purpose
+        #[arg(long)]
+        links: bool,
     },
 }
 

@@ -32,7 +32,7 @@ fn main() {
     let status = commands::run(invocation).unwrap_or_else(|error| {
         let is_usage =
             error.downcast_ref::<gpulore_query::Error>().is_some_and(|error| error.kind == ErrorKind::BadArgument)
-                || matches!(error.downcast_ref(), Some(gpulore_collector::LogError::Usage(_)));
+                || matches!(error.downcast_ref(), Some(gpulore_import::LogError::Usage(_)));
         let _ = writeln!(std::io::stderr(), "gpulore: {}", gpulore_model::text::inert(&format!("{error:#}")));
         if is_usage { WRONG_USAGE } else { FAILED }
     });

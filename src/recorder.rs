@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use anyhow::Context;
 use gpulore_api::{Controller, Operation, Service};
-use gpulore_collector::{Collector, Demo};
+use gpulore_collector::Collector;
+use gpulore_demo::Demo;
 use gpulore_fleet::{Fleet, FleetSettings};
 use gpulore_model::text::quoted;
 use gpulore_model::{Access, Clock, Gpu, Health, History, Live, ReadError, Snapshot, SystemClock, Window};
@@ -178,7 +179,7 @@ impl Recorder {
         }
     }
 
-    fn forget(&self, store: &Store, uuid: &str) -> Result<(), Error> {
+    fn forget(&self, store: &Store, uuid: &str, only_links: bool) -> Result<(), Error> {
         let inventory = inventory(self.engine.visible_history().as_ref())?;
         let known =
             inventory.iter().filter(|gpu| !gpu.imported && !gpu.is_mig()).filter_map(|gpu| gpu.info.uuid.as_deref());
@@ -190,8 +191,14 @@ impl Recorder {
             );
             return Err(Error::new(ErrorKind::UnknownGpu, message));
         };
-        if let Source::Gpus(collector) = &self.source {
-            collector.forget(uuid).map_err(Error::failed)?;
+        match &self.source {
+            Source::Gpus(collector) if only_links => {
+                collector.forget_links(uuid);
+                return Ok(());
+            }
+            _ if only_links => return Err(Error::failed("--links needs a running recorder; start `gpulore serve`")),
+            Source::Gpus(collector) => collector.forget(uuid).map_err(Error::failed)?,
+            _ => {}
         }
         store.forget(uuid).map(drop).map_err(Error::failed)
     }
@@ -284,7 +291,7 @@ impl Controller for Recorder {
                 self.collector()?.pause(argument("for_ms").parse().map_err(Error::bad_argument)?).map_err(Error::failed)
             }
             Operation::Resume => self.collector().map(Collector::resume),
-            Operation::Forget => self.forget(store, argument("uuid")),
+            Operation::Forget => self.forget(store, argument("uuid"), argument("links") == "true"),
         })
     }
 }

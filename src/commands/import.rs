@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::Context;
 use gpulore_api::Operation;
-use gpulore_collector::{LogImport, LogOptions, LogReport};
+use gpulore_import::{LogImport, LogOptions, LogReport};
 use gpulore_query::{Arguments, Call, Transport};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 

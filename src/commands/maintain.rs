@@ -124,7 +124,16 @@ pub fn resume(settings: &Settings) -> anyhow::Result<()> {
     print("Recording goes on.\n")
 }
 
-pub fn forget(settings: &Settings, uuid: &str) -> anyhow::Result<()> {
-    perform(settings, Operation::Forget, argument("uuid", uuid), &mut io::sink())?;
-    print(&format!("{} is no longer reported missing. Its history stays.\n", inert(uuid)))
+pub fn forget(settings: &Settings, uuid: &str, only_links: bool) -> anyhow::Result<()> {
+    let mut arguments = argument("uuid", uuid);
+    if only_links {
+        arguments.extend(argument("links", true));
+    }
+    perform(settings, Operation::Forget, arguments, &mut io::sink())?;
+    let outcome = if only_links {
+        "has its links accepted as they are"
+    } else {
+        "is no longer reported missing. Its history stays"
+    };
+    print(&format!("{} {outcome}.\n", inert(uuid)))
 }

@@ -50,7 +50,7 @@ fn run_task(settings: Settings, task: Task) -> anyhow::Result<i32> {
         Task::Check { json } => maintain::check(&settings, json)?,
         Task::Pause { for_ms } => maintain::pause(&settings, for_ms)?,
         Task::Resume => maintain::resume(&settings)?,
-        Task::Forget { uuid } => maintain::forget(&settings, &uuid)?,
+        Task::Forget { uuid, links } => maintain::forget(&settings, &uuid, links)?,
     }
     Ok(0)
 }

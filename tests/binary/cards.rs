@@ -33,7 +33,10 @@ fn play(node: &mut Node, script: &str) {
     assert_eq!(node.ask("events?min_severity=warning")["events"], json!([]));
     let findings = table(&node.ask("diagnose")["findings"], &["severity", "kind"]);
     assert!(findings.as_array().unwrap().iter().all(|finding| finding[0] == "info"), "{findings}");
-    assert_eq!((&node.source("readings")["ok"], &node.ask("status")["rejected_samples"]), (&Value::Bool(true), &json!(0)));
+    assert_eq!(
+        (&node.source("readings")["ok"], &node.ask("status")["rejected_samples"]),
+        (&Value::Bool(true), &json!(0))
+    );
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::machine::{FOREVER, assert_says, table, time};
-use crate::rig::{Node, column, eventually, eventually_eq};
+use crate::rig::{Node, column, eventually, eventually_eq, uuid};
 
 fn xids(node: &Node) -> Value {
     table(&node.events("xid"), &["index", "xid", "pid"])
@@ -186,6 +186,19 @@ fn a_degraded_link_is_an_episode() {
     node.drive("gpu0.nvlinks_down=; gpu0.pcie_width=8");
     eventually_eq(|| episodes(&node, "link"), json!([["pcie", true], ["nvlink", true], ["pcie", false]]));
     assert_says(&node.events("link")[2]["message"], "8 of the 16 lanes");
+}
+
+#[test]
+fn links_that_were_changed_on_purpose_can_be_accepted() {
+    let mut node = Node::serving("");
+    node.drive("gpu0.pcie_width=8");
+    eventually_eq(|| episodes(&node, "link"), json!([["pcie", false]]));
+    assert_eq!(node.run(&["forget", "--links", &uuid(0)]).code, Some(0));
+    node.await_ticks(12);
+    assert_eq!(episodes(&node, "link"), json!([["pcie", true], ["accepted", false]]));
+    eventually_eq(|| column(&node.ask("diagnose")["findings"], "active").to_string().contains("true"), false);
+    node.drive("gpu0.pcie_width=4");
+    eventually_eq(|| episodes(&node, "link")[2].clone(), json!(["pcie", false]));
 }
 
 #[test]

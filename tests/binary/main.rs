@@ -6,6 +6,7 @@ mod rig;
 
 mod access;
 mod callers;
+mod cards;
 mod clocks;
 mod demo;
 mod drivers;
