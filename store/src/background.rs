@@ -1,17 +1,19 @@
 //! The threads of a store that is being recorded into. Flushing has its own, so that nothing else can delay it.
 
 use std::sync::Arc;
+use std::sync::Weak;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::Store;
-use crate::store::SEAL_GRACE_MS;
+use crate::retention::expire;
+use crate::shared::{SEAL_GRACE_MS, Shared};
 
 /// So that a storm of warnings is not a storm of writes.
 const LEAST_BETWEEN_FLUSHES: Duration = Duration::from_millis(200);
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
+const COUNT_INTERVAL: Duration = Duration::from_secs(3);
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
 pub(crate) struct Background {
@@ -53,6 +55,26 @@ impl Background {
         Self { flush_interval, signals: Arc::default(), threads: Mutex::default() }
     }
 
+    pub fn start(&self, shared: &Arc<Shared>) {
+        let mut threads = self.threads.lock();
+        if !threads.is_empty() || shared.is_read_only() {
+            return;
+        }
+        let spawn = |name: &str, work: fn(&Weak<Shared>, &Signals, Duration)| {
+            let shared = Arc::downgrade(shared);
+            let signals = self.signals.clone();
+            let flush_interval = self.flush_interval;
+            thread::Builder::new().name(name.into()).spawn(move || work(&shared, &signals, flush_interval))
+        };
+        let upkeep = spawn("store-upkeep", |shared, signals, _| keep_up_until_stopped(shared, signals));
+        for spawned in [spawn("store-flush", flush_until_stopped), upkeep] {
+            match spawned {
+                Ok(thread) => threads.push(thread),
+                Err(error) => shared.condition.lock().journal.note(&Err(shared.error(error.into()))),
+            }
+        }
+    }
+
     pub fn hurry(&self) {
         self.signals.raise(|flags| flags.hurry = true);
     }
@@ -71,39 +93,36 @@ impl Drop for Background {
     }
 }
 
-impl Store {
-    /// Starts flushing, sealing and expiring, until the store is closed. Calling it again does nothing.
-    pub fn start_background(self: &Arc<Self>) {
-        let mut threads = self.background.threads.lock();
-        if !threads.is_empty() {
-            return;
+fn flush_until_stopped(shared: &Weak<Shared>, signals: &Signals, interval: Duration) {
+    let mut began = Instant::now();
+    while signals.wait_until(began + interval.min(LEAST_BETWEEN_FLUSHES), false)
+        && signals.wait_until(began + interval, true)
+    {
+        began = Instant::now();
+        // The health report has any failure.
+        let _ = shared.upgrade().map(|shared| shared.write_journal());
+    }
+}
+
+fn keep_up_until_stopped(shared: &Weak<Shared>, signals: &Signals) {
+    let mut pause = Duration::ZERO;
+    let mut next_count = Instant::now();
+    let mut next_verification = Instant::now();
+    while signals.wait_until(Instant::now() + pause, false)
+        && let Some(shared) = shared.upgrade()
+    {
+        let began = Instant::now();
+        if began >= next_verification {
+            shared.repair_if_suspect(&mut shared.main.writer());
+            // However often readers meet damage that a repair would not mend, this takes a tenth of the time at most.
+            next_verification = began + began.elapsed() * 10;
         }
-        let (store, signals, interval) =
-            (Arc::downgrade(self), self.background.signals.clone(), self.background.flush_interval);
-        let flush = move || {
-            let mut began = Instant::now();
-            while signals.wait_until(began + interval.min(LEAST_BETWEEN_FLUSHES), false)
-                && signals.wait_until(began + interval, true)
-            {
-                began = Instant::now();
-                // The health report has any failure.
-                let _ = store.upgrade().map(|store| store.write_journal());
-            }
-        };
-        let (store, signals) = (Arc::downgrade(self), self.background.signals.clone());
-        let upkeep = move || {
-            let mut pause = Duration::ZERO;
-            while signals.wait_until(Instant::now() + pause, false) {
-                let outcome = store.upgrade().map(|store| store.seal_finished(SEAL_GRACE_MS).and(store.expire()));
-                pause = if matches!(outcome, Some(Ok(()))) { UPKEEP_INTERVAL } else { RETRY_INTERVAL };
-            }
-        };
-        let named = |name: &str| thread::Builder::new().name(name.into());
-        for spawned in [named("store-flush").spawn(flush), named("store-upkeep").spawn(upkeep)] {
-            match spawned {
-                Ok(thread) => threads.push(thread),
-                Err(error) => self.trouble.lock().journal.note(&Err(self.error(error.into()))),
-            }
+        if Instant::now() >= next_count {
+            next_count = Instant::now() + COUNT_INTERVAL;
+            // Sealing counts them too.
+            let _ = shared.count_dropped();
         }
+        let outcome = shared.seal_finished(SEAL_GRACE_MS).and(expire(&shared));
+        pause = if outcome.is_ok() { UPKEEP_INTERVAL } else { RETRY_INTERVAL };
     }
 }

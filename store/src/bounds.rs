@@ -3,8 +3,9 @@
 use gpulore_model::text::MAX_NAME_CHARS;
 use gpulore_model::{GpuInfo, GpuKey, Metric, ProcessList, Record, Samples, Timestamp, Window};
 
-use crate::series::MAX_INTERVAL_MS;
-use crate::series::lists::texts_of;
+use crate::codec::MAX_INTERVAL_MS;
+use crate::codec::owner::texts_of;
+use crate::error::Result;
 
 const MAX_MESSAGE_CHARS: usize = 4096;
 const MAX_LIST_ROWS: usize = 65_536;

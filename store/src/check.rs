@@ -1,21 +1,22 @@
 //! Reads the whole store, and names what is damaged.
 
 use std::collections::BTreeSet;
+use std::sync::atomic::Ordering;
 
 use gpulore_model::time::{DAY_MS, HOUR_MS};
-use gpulore_model::{GpuId, Metric, SeriesId, Timestamp};
+use gpulore_model::{Deadline, GpuId, Metric, SeriesId, Timestamp};
 use serde::Serialize;
 
-use crate::error::{Result, StoreError, intact};
+use crate::codec::time::hours_in_mask;
+use crate::error::{Fault, Result, StoreError, intact};
 use crate::file::rows::{Row, Table};
 use crate::file::slabs::Bundle;
-use crate::read::Snapshot;
-use crate::read::view::{Use, hours_of_day};
-use crate::schema::{DayRow, HourRow, LedgerRow, Part, hour_bit, parse_period_key};
-use crate::store::Store;
-
-/// More would name a failed disk, not its parts.
-const MOST_NAMED: usize = 1000;
+use crate::progress::Progress;
+use crate::query::snapshot::Snapshot;
+use crate::segment::losses::MOST_NAMED;
+use crate::segment::reader::Reuse;
+use crate::segment::schema::{DayRow, HourRow, LedgerRow, Part, parse_period_key};
+use crate::shared::Shared;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct CheckReport {
@@ -27,59 +28,55 @@ pub struct CheckReport {
     pub damaged: Vec<String>,
 }
 
-impl Store {
-    /// Verifies every checksum and decodes every chunk. Recording goes on meanwhile.
-    pub fn check(&self) -> Result<CheckReport, StoreError> {
-        let check = || {
-            let pages_are_intact = self.main.writer().pages_are_intact()?;
-            let mut checker =
-                Checker { snapshot: self.snapshot()?, report: CheckReport::default(), damaged: BTreeSet::new() };
-            checker.check_tables()?;
-            if !pages_are_intact && checker.damaged.is_empty() {
-                checker
-                    .damaged
-                    .insert("A page of the database's own structure is damaged; make a backup, and restore it".into());
-            }
-            let damaged = self.losses.iter().map(|loss| loss.what.clone()).chain(checker.damaged).collect();
-            Ok(CheckReport { damaged, ..checker.report })
-        };
-        // A seal that opens the file for writing meanwhile ends the snapshot.
-        check().or_else(|_| check()).map_err(|fault| self.error(fault))
-    }
-}
-
-struct Checker {
-    snapshot: Snapshot,
-    report: CheckReport,
-    damaged: BTreeSet<String>,
-}
-
-impl Checker {
-    fn check_tables(&mut self) -> Result<()> {
-        let Self { snapshot, report, damaged } = self;
-        for table in Table::ALL.into_iter().filter(|&table| table != Table::Slabs) {
-            for row in snapshot.view.rows().all(table) {
-                let row = row?;
-                let found = match (table, &row.value) {
-                    (_, None) => None,
-                    (Table::Hours, _) => intact(check_hour(snapshot, &row, report))?,
-                    (Table::Days, _) => intact(check_day(snapshot, &row))?,
-                    (Table::Ledgers, _) => intact(check_ledger(snapshot, &row))?,
-                    _ => continue,
-                };
-                let room = MOST_NAMED.saturating_sub(damaged.len());
-                damaged
-                    .extend(found.unwrap_or_else(|| vec![describe_row(snapshot, table, &row)]).into_iter().take(room));
-            }
+/// Damage that it finds has a recorder repair the store.
+pub(crate) fn check_store(
+    shared: &Shared,
+    deadline: &Deadline,
+    progress: &dyn Fn(Progress),
+) -> Result<CheckReport, StoreError> {
+    let check = || {
+        let is_substituted = shared.is_read_only() && shared.repair.lock().is_some();
+        let pages_are_intact = is_substituted || shared.main.writer().pages_are_intact()?;
+        let mut report = check_tables(&shared.snapshot()?, deadline, progress)?;
+        if !pages_are_intact && report.damaged.is_empty() {
+            report.damaged.push("A page of the database's own structure is damaged".into());
         }
-        Ok(())
+        shared.is_suspect.fetch_or(!report.damaged.is_empty(), Ordering::SeqCst);
+        Ok(report)
+    };
+    // A seal that opens the file for writing meanwhile ends the snapshot.
+    check().or_else(|_: Fault| check()).map_err(|fault| shared.error(fault))
+}
+
+fn check_tables(snapshot: &Snapshot, deadline: &Deadline, progress: &dyn Fn(Progress)) -> Result<CheckReport> {
+    let mut report = CheckReport::default();
+    let mut damaged = BTreeSet::new();
+    let total = snapshot.segments.rows().all(Table::Hours).count() as u64;
+    for table in Table::ALL.into_iter().filter(|&table| table != Table::Slabs) {
+        for (done, row) in (0..).zip(snapshot.segments.rows().all(table)) {
+            deadline.check()?;
+            let row = row?;
+            let found = match (table, &row.value) {
+                (_, None) => None,
+                (Table::Hours, _) => {
+                    progress(Progress { step: "checking", done, total });
+                    intact(check_hour(snapshot, &row, &mut report))?
+                }
+                (Table::Days, _) => intact(check_day(snapshot, &row))?,
+                (Table::Ledgers, _) => intact(check_ledger(snapshot, &row))?,
+                _ => continue,
+            };
+            let room = MOST_NAMED.saturating_sub(damaged.len());
+            damaged.extend(found.unwrap_or_else(|| vec![describe_row(snapshot, table, &row)]).into_iter().take(room));
+        }
     }
+    Ok(CheckReport { damaged: damaged.into_iter().collect(), ..report })
 }
 
 fn place(snapshot: &Snapshot, row: &Row, period_ms: i64) -> Result<String> {
     let (gpu, period) = parse_period_key(&row.key)?;
     let unit = if period_ms == DAY_MS { "day" } else { "hour" };
-    Ok(format!("of {} for the {unit} from {}", snapshot.label(gpu), Timestamp(period * period_ms)))
+    Ok(format!("of {} for the {unit} from {}", snapshot.head.inventory.label(gpu), Timestamp(period * period_ms)))
 }
 
 fn describe_row(snapshot: &Snapshot, table: Table, row: &Row) -> String {
@@ -96,7 +93,7 @@ fn describe_row(snapshot: &Snapshot, table: Table, row: &Row) -> String {
 fn unreadable(snapshot: &Snapshot, bundle: &Bundle) -> Result<BTreeSet<u8>> {
     let mut numbers = BTreeSet::new();
     for tag in bundle.tags() {
-        if intact(bundle.read(snapshot.view.rows(), tag))?.is_none() {
+        if intact(bundle.read(snapshot.segments.rows(), tag))?.is_none() {
             numbers.insert(tag as u8);
         }
     }
@@ -106,12 +103,12 @@ fn unreadable(snapshot: &Snapshot, bundle: &Bundle) -> Result<BTreeSet<u8>> {
 fn check_hour(snapshot: &Snapshot, row: &Row, report: &mut CheckReport) -> Result<Vec<String>> {
     let ((gpu, hour), mut damaged) = (parse_period_key(&row.key)?, Vec::new());
     for metric in Part::Values.numbers_in(&row.decode::<HourRow>()?.chunks).filter_map(Metric::from_id) {
-        let run = match metric {
-            Metric::ProcessCount => snapshot.view.sealed_lists((gpu, hour)).map(|lists| lists.counts),
-            _ => snapshot.view.sealed_run(SeriesId { gpu: GpuId(gpu), metric }, hour, Use::Once),
+        let chunk = match metric {
+            Metric::ProcessCount => snapshot.segments.sealed_lists((gpu, hour)).map(|lists| lists.counts),
+            _ => snapshot.segments.sealed_chunk(SeriesId { gpu: GpuId(gpu), metric }, hour, Reuse::Once),
         };
-        match intact(run)? {
-            Some(run) => (report.chunks, report.samples) = (report.chunks + 1, report.samples + run.len() as u64),
+        match intact(chunk)? {
+            Some(chunk) => (report.chunks, report.samples) = (report.chunks + 1, report.samples + chunk.len() as u64),
             None => {
                 damaged.push(format!("The {} samples {} are damaged", metric.name(), place(snapshot, row, HOUR_MS)?))
             }
@@ -127,11 +124,11 @@ fn check_day(snapshot: &Snapshot, row: &Row) -> Result<Vec<String>> {
     let name = |metric| Metric::from_id(metric).map_or("unknown", Metric::name);
     let mut damaged: Vec<_> =
         metrics.into_iter().map(|metric| format!("The {} summaries {place} are damaged", name(metric))).collect();
-    for hour in hours_of_day(number).filter(|&hour| day.hours & !day.expired & hour_bit(hour) != 0) {
-        if intact(snapshot.view.hour_row((gpu, hour)))?.flatten().is_none() {
+    for hour in hours_in_mask(number, day.hours & !day.expired) {
+        if intact(snapshot.segments.hour_row((gpu, hour)))?.flatten().is_none() {
             damaged.push(format!(
                 "The samples of {} for the hour from {} are lost",
-                snapshot.label(gpu),
+                snapshot.head.inventory.label(gpu),
                 Timestamp(hour * HOUR_MS)
             ));
         }
@@ -142,7 +139,7 @@ fn check_day(snapshot: &Snapshot, row: &Row) -> Result<Vec<String>> {
 fn check_ledger(snapshot: &Snapshot, row: &Row) -> Result<Vec<String>> {
     let ledger: LedgerRow = row.decode()?;
     let is_whole = unreadable(snapshot, &ledger.processes)?.is_empty()
-        && unreadable(snapshot, &ledger.crowd)?.is_empty()
+        && unreadable(snapshot, &ledger.others)?.is_empty()
         && unreadable(snapshot, &ledger.curves)?.is_empty();
     Ok(if is_whole {
         Vec::new()

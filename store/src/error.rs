@@ -3,16 +3,18 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use gpulore_model::Interrupted;
+
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum StoreError {
     #[error("cannot read or write {}: {cause}; {}", path.display(), remedy(cause))]
     Io { path: PathBuf, cause: io::Error },
-    #[error("{} is not a gpulore store, and was left as it is; move it away, or choose another --data-dir", .0.display())]
+    #[error("{} is not a gpulore store, and was left as it is; run `gpulore repair` if it once was one, or else choose another --data-dir", .0.display())]
     Foreign(PathBuf),
     #[error("{} was written by a newer gpulore (format {version}), and was left as it is; upgrade gpulore", path.display())]
     Newer { path: PathBuf, version: u32 },
-    #[error("{} is damaged; restore a backup, or move it away to begin a new history", .0.display())]
+    #[error("{} is damaged; run `gpulore repair`, or restore a backup", .0.display())]
     Damaged(PathBuf),
     /// An import holds something that cannot be stored.
     #[error("{0}")]
@@ -21,6 +23,12 @@ pub enum StoreError {
     Backup(io::Error),
     #[error("the store is closed, since gpulore is stopping; try again")]
     Closed,
+    #[error("{} has been deleted, moved or replaced, so nothing more is written to it", .0.display())]
+    Displaced(PathBuf),
+    #[error("the store was opened for reading alone")]
+    ReadOnly,
+    #[error(transparent)]
+    Interrupted(Interrupted),
 }
 
 fn remedy(cause: &io::Error) -> &'static str {
@@ -36,10 +44,16 @@ fn remedy(cause: &io::Error) -> &'static str {
 pub(crate) enum Fault {
     /// Bytes are not as they were written. Whoever knows what they stood for says so.
     Damaged,
+    /// They were damaged once, and the store has been made sound without them.
+    Lost,
     Io(io::Error),
     Foreign,
     Newer(u32),
     Closed,
+    Displaced,
+    ReadOnly,
+    Interrupted(Interrupted),
+    Refused(String),
 }
 
 pub(crate) type Result<T, E = Fault> = std::result::Result<T, E>;
@@ -48,19 +62,31 @@ impl Fault {
     pub fn at(self, path: &Path) -> StoreError {
         let path = path.to_owned();
         match self {
-            Self::Damaged => StoreError::Damaged(path),
+            Self::Damaged | Self::Lost => StoreError::Damaged(path),
             Self::Io(cause) => StoreError::Io { path, cause },
             Self::Foreign => StoreError::Foreign(path),
             Self::Newer(version) => StoreError::Newer { path, version },
             Self::Closed => StoreError::Closed,
+            Self::Displaced => StoreError::Displaced(path.with_file_name("")),
+            Self::ReadOnly => StoreError::ReadOnly,
+            Self::Interrupted(why) => StoreError::Interrupted(why),
+            Self::Refused(why) => StoreError::Refused(why),
         }
     }
+
+    pub fn may_be_damage(&self) -> bool {
+        matches!(self, Self::Damaged | Self::Foreign) || matches!(self, Self::Io(error) if is_bad_sector(error))
+    }
+}
+
+pub(crate) fn is_bad_sector(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(rustix::io::Errno::IO.raw_os_error())
 }
 
 /// `None` for what is damaged, for those who can go on without it.
 pub(crate) fn intact<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
-        Err(Fault::Damaged) => Ok(None),
+        Err(Fault::Damaged | Fault::Lost) => Ok(None),
         other => other.map(Some),
     }
 }
@@ -75,6 +101,12 @@ impl From<io::Error> for Fault {
             InvalidData => Self::Foreign,
             _ => Self::Io(error),
         }
+    }
+}
+
+impl From<Interrupted> for Fault {
+    fn from(why: Interrupted) -> Self {
+        Self::Interrupted(why)
     }
 }
 

@@ -1,18 +1,38 @@
-//! How the store is doing.
+//! How the store is doing: which writes fail, and what has happened to it.
 
-use gpulore_model::time::format_duration_ms;
-use gpulore_model::{Health, SourceHealth};
+use gpulore_model::SourceHealth;
+use gpulore_model::time::{DAY_MS, format_duration_ms};
 
-use crate::{Store, StoreError};
+use crate::error::{Result, StoreError};
+use crate::file::meta::Limits;
+use crate::segment::losses::Loss;
 
-/// Why each kind of write is failing, if it is.
+/// How long `status` tells of something that happened. Its event stays.
+const NOTICE_MS: i64 = DAY_MS;
+
 #[derive(Default)]
-pub(crate) struct Trouble {
+pub(crate) struct Condition {
     pub journal: Failure,
     pub sealing: Failure,
     pub expiry: Failure,
+    notices: Vec<Notice>,
+    /// In how many counts in a row new samples have repeated a stored time.
+    pub counts_with_repeats: u32,
+    /// Hours of a GPU whose samples the cap has removed before their retention.
+    pub evicted_hours: u64,
+    /// What the latest backup had to leave out.
+    pub backup_losses: Vec<Loss>,
 }
 
+struct Notice {
+    what: String,
+    /// Whether any answer may lack something for it.
+    spoils_answers: bool,
+    /// The store's age.
+    at_ms: i64,
+}
+
+/// Why a kind of write is failing, if it is.
 #[derive(Default)]
 pub(crate) struct Failure(Option<String>);
 
@@ -32,31 +52,44 @@ impl Failure {
     }
 }
 
-impl Health for Store {
-    fn sources(&self) -> Vec<SourceHealth> {
-        let problem = self.not_ready().or_else(|| self.trouble.lock().expiry.0.clone());
-        let problem = problem.or_else(|| self.losses.first().map(|loss| loss.what.clone()));
-        let settings = || {
-            format!(
-                "keeps samples for {} and summaries for {}, within {} MiB",
-                format_duration_ms(self.settings.retention_ms),
-                format_duration_ms(self.settings.summary_retention_ms.max(self.settings.retention_ms)),
-                (self.settings.max_bytes as f64 / f64::from(1 << 20) * 10.0).round() / 10.0,
-            )
-        };
-        vec![SourceHealth::new("store", problem.is_none(), problem.unwrap_or_else(settings))]
+impl Condition {
+    pub fn add_notice(&mut self, what: String, spoils_answers: bool, at_ms: i64) {
+        tracing::warn!("{what}");
+        self.notices.retain(|notice| at_ms < notice.at_ms + NOTICE_MS);
+        self.notices.push(Notice { what, spoils_answers, at_ms });
     }
 
-    fn not_ready(&self) -> Option<String> {
-        let trouble = self.trouble.lock();
-        trouble.journal.0.clone().or_else(|| trouble.sealing.0.clone())
+    fn notices(&self, age_ms: i64) -> impl Iterator<Item = &Notice> {
+        self.notices.iter().filter(move |notice| age_ms < notice.at_ms + NOTICE_MS)
     }
 
-    fn figures(&self) -> Vec<(&'static str, f64)> {
-        let unsealed = self.unsealed.lock();
-        vec![
-            ("rejected_samples", unsealed.rejected_samples as f64),
-            ("dropped_records", unsealed.dropped_records as f64),
-        ]
+    /// What every answer has to say.
+    pub fn caveats(&self, age_ms: i64) -> Vec<String> {
+        self.notices(age_ms).filter(|notice| notice.spoils_answers).map(|notice| notice.what.clone()).collect()
+    }
+
+    pub fn not_ready(&self) -> Option<String> {
+        // A small step of the clock shows in one count alone.
+        let repeats = (self.counts_with_repeats > 1).then(|| {
+            "the clock shows a time that is already recorded, so new samples are dropped; check the clock".into()
+        });
+        self.journal.0.clone().or_else(|| self.sealing.0.clone()).or(repeats)
+    }
+
+    pub fn source(&self, limits: Limits, age_ms: i64) -> SourceHealth {
+        let failure = self.not_ready().or_else(|| self.expiry.0.clone());
+        let problems: Vec<_> =
+            failure.into_iter().chain(self.notices(age_ms).map(|notice| notice.what.clone())).collect();
+        if !problems.is_empty() {
+            return SourceHealth::new("store", false, problems.join(" "));
+        }
+        let kept = format!(
+            "keeps samples for {} and summaries for {}, within {} MiB{}",
+            format_duration_ms(limits.retention_ms),
+            format_duration_ms(limits.summary_retention_ms.max(limits.retention_ms)),
+            (limits.max_bytes as f64 / f64::from(1 << 20) * 10.0).round() / 10.0,
+            if self.evicted_hours > 0 { ", which makes the oldest samples go sooner" } else { "" },
+        );
+        SourceHealth::new("store", true, kept)
     }
 }

@@ -1,14 +1,32 @@
+//! How a store is opened.
+
 use std::sync::Arc;
 
 use gpulore_model::Clock;
 use gpulore_model::time::{DAY_MS, SECOND_MS};
 
-use crate::schema::Settings;
+use crate::file::meta::Limits;
 
-pub(crate) const DEFAULT_SETTINGS: Settings =
-    Settings { retention_ms: 30 * DAY_MS, summary_retention_ms: 400 * DAY_MS, max_bytes: 2 << 30 };
+pub(crate) const DEFAULT_LIMITS: Limits =
+    Limits { retention_ms: 30 * DAY_MS, summary_retention_ms: 400 * DAY_MS, max_bytes: 2 << 30 };
 
-/// A setting that is `Some` is saved in the store. One that is `None` is as last saved, or else its default.
+/// What a store is opened for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Mode {
+    /// Anything. A file that cannot be opened is an error.
+    #[default]
+    Write,
+    /// As `Write`, but a file that cannot be opened is set aside, and recording goes on with what was readable in it.
+    Record,
+    /// As `Write`, but the retention and the cap can only be raised.
+    Amend,
+    /// Nothing in the directory changes, so it may be read-only or absent. Past damage, all that is readable answers.
+    Read,
+}
+
+/// A limit that is `Some` is saved in the store, as far as `mode` allows. One that is `None` is as last saved, or else
+/// its default.
 #[derive(Clone)]
 pub struct Options {
     pub host_name: String,
@@ -21,19 +39,35 @@ pub struct Options {
     /// The cap on allocated bytes: 2 GiB by default.
     pub max_bytes: Option<u64>,
     pub clock: Arc<dyn Clock>,
+    pub mode: Mode,
 }
 
 impl Options {
     pub fn new(host_name: &str, clock: Arc<dyn Clock>) -> Self {
-        let (host_name, flush_interval_ms) = (host_name.into(), 5 * SECOND_MS);
-        Self { host_name, flush_interval_ms, retention_ms: None, summary_retention_ms: None, max_bytes: None, clock }
+        Self {
+            host_name: host_name.into(),
+            flush_interval_ms: 5 * SECOND_MS,
+            retention_ms: None,
+            summary_retention_ms: None,
+            max_bytes: None,
+            clock,
+            mode: Mode::default(),
+        }
     }
 
-    pub(crate) fn over(&self, saved: Settings) -> Settings {
-        Settings {
-            retention_ms: self.retention_ms.unwrap_or(saved.retention_ms),
-            summary_retention_ms: self.summary_retention_ms.unwrap_or(saved.summary_retention_ms),
-            max_bytes: self.max_bytes.unwrap_or(saved.max_bytes),
+    /// The limits in force, given those that the store has saved.
+    pub(crate) fn limits(&self, saved: Limits) -> Limits {
+        fn choose<T: Ord + Copy>(mode: Mode, given: Option<T>, saved: T) -> T {
+            match (mode, given) {
+                (Mode::Read, _) | (_, None) => saved,
+                (Mode::Amend, Some(given)) => given.max(saved),
+                (Mode::Write | Mode::Record, Some(given)) => given,
+            }
+        }
+        Limits {
+            retention_ms: choose(self.mode, self.retention_ms, saved.retention_ms),
+            summary_retention_ms: choose(self.mode, self.summary_retention_ms, saved.summary_retention_ms),
+            max_bytes: choose(self.mode, self.max_bytes, saved.max_bytes),
         }
     }
 }

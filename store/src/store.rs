@@ -1,311 +1,177 @@
-//! The store: opening it, recording into it, and making that durable.
+//! The store as other crates see it. Each method hands on to the module that does the work.
 
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::io::Write;
+use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use gpulore_model::time::{DAY_MS, SECOND_MS};
-use gpulore_model::{Episode, FindingLog, Memos, Record, Severity, Sink};
-use parking_lot::Mutex;
+use gpulore_model::{
+    Deadline, Episode, FindingLog, Health, History, Memos, ReadError, Reader, Record, Severity, Sink, SourceHealth,
+    Window,
+};
 
-use crate::age::Age;
 use crate::background::Background;
+use crate::backup::write_backup;
 use crate::bounds;
-use crate::error::{Fault, Result, StoreError, intact};
-use crate::file::database::{MAIN_FILE, MainFile};
+use crate::check::{CheckReport, check_store};
+use crate::error::{Fault, Result, StoreError};
+use crate::file::database::MAIN_FILE;
 use crate::file::disk::{Directory, Disk};
-use crate::file::rows::{Rows, Table, WriteTables};
-use crate::file::to_bytes;
-use crate::findings::FindingRow;
-use crate::health::Trouble;
-use crate::inventory::{GpuRow, Inventory};
-use crate::options::{DEFAULT_SETTINGS, Options};
-use crate::read::Snapshot;
-use crate::read::view::View;
-use crate::schema::{AgeMark, FORMAT_VERSION, Meta, Settings};
-use crate::series::hour_of;
-use crate::series::run::Arrival;
-use crate::unsealed::{Contents, Unsealed};
-use crate::write::expiry::Schedule;
-use crate::write::journal::{JOURNAL_FILE, Journal, REJECTED_FILE};
-use crate::write::seal::store_hours;
-
-/// How long after an hour's end the background waits for its last readings.
-pub(crate) const SEAL_GRACE_MS: i64 = 2 * SECOND_MS;
-/// Above this much memory, the open hours are sealed early.
-const SEAL_EARLY_BYTES: usize = 16 << 20;
-/// Above this much, which only failing writes lead to, new records are dropped.
-const FULL_BYTES: usize = 64 << 20;
+use crate::import::Import;
+use crate::open::open_store;
+use crate::options::Options;
+use crate::progress::Progress;
+use crate::reader::StoreReader;
+use crate::repair::RepairReport;
+use crate::retention::expire;
+use crate::segment::findings::FindingRow;
+use crate::segment::losses::Loss;
+use crate::shared::Shared;
 
 /// GPU history in one directory. Only one process at a time may have it open.
 pub struct Store {
-    pub(crate) directory: PathBuf,
-    pub(crate) disk: Arc<dyn Disk>,
-    id: u64,
-    pub(crate) settings: Settings,
-    pub(crate) age: Age,
-    pub(crate) main: MainFile,
-    journal: Mutex<Journal>,
-    pub(crate) unsealed: Mutex<Unsealed>,
-    pub(crate) schedule: Mutex<Schedule>,
-    pub(crate) trouble: Mutex<Trouble>,
-    pub(crate) background: Background,
-    pub(crate) is_closing: AtomicBool,
-    pub(crate) losses: Vec<Loss>,
-}
-
-/// Something that was found damaged on opening.
-pub(crate) struct Loss {
-    pub what: String,
-    /// The store's age up to which every answer says so.
-    pub noted_until: i64,
+    pub(crate) shared: Arc<Shared>,
+    background: Background,
 }
 
 impl Store {
     /// Opens the store in `directory`, which must exist, or creates one there.
     pub fn open(directory: &Path, options: Options) -> Result<Arc<Self>, StoreError> {
-        Self::open_on(Arc::new(Directory(directory.into())), directory, options)
+        Self::open_on(Arc::new(Directory(directory.into())), directory, options, None)
     }
 
-    pub(crate) fn open_on(disk: Arc<dyn Disk>, directory: &Path, options: Options) -> Result<Arc<Self>, StoreError> {
-        let store = Self::load(disk, directory, &options).map_err(|fault| fault.at(&directory.join(MAIN_FILE)))?;
-        if store.main.writer().meta.settings != store.settings {
-            store.unsealed.lock().changes += 1;
-            // History can be read all the same, and the next commit saves them.
-            let _ = store.seal(|_| false);
-        }
-        Ok(Arc::new(store))
+    /// As `open`, but a main file that cannot be opened is repaired whatever the mode.
+    pub fn open_to_repair(
+        directory: &Path,
+        options: Options,
+        progress: &dyn Fn(Progress),
+    ) -> Result<Arc<Self>, StoreError> {
+        Self::open_on(Arc::new(Directory(directory.into())), directory, options, Some(progress))
     }
 
-    fn load(disk: Arc<dyn Disk>, directory: &Path, options: &Options) -> Result<Self> {
-        let age = AgeMark { age_ms: 0, wall_ms: options.clock.now().0 };
-        let settings = options.over(DEFAULT_SETTINGS);
-        let fresh = Meta { version: FORMAT_VERSION, id: fastrand::u64(..), commit: 0, next_gpu: 0, settings, age };
-        let main = MainFile::open(disk.clone(), fresh)?;
-        let (mut meta, mut losses) = (main.writer().meta.clone(), Vec::new());
-        let tables = main.read()?;
-        let mut contents =
-            load_contents(tables.rows(), Inventory::new(&options.host_name, meta.next_gpu), &mut losses)?;
+    pub(crate) fn open_on(
+        disk: Arc<dyn Disk>,
+        directory: &Path,
+        options: Options,
+        progress: Option<&dyn Fn(Progress)>,
+    ) -> Result<Arc<Self>, StoreError> {
+        let background = Background::new(options.flush_interval_ms);
+        let shared =
+            open_store(disk, directory, options, progress).map_err(|fault| fault.at(&directory.join(MAIN_FILE)))?;
+        Ok(Arc::new(Self { shared: Arc::new(shared), background }))
+    }
 
-        let (journal, mut has_changes) = (Journal::new(disk.clone()), false);
-        let replayed = journal.replay(meta.id, |entry| {
-            (meta.age, has_changes) = (std::cmp::max_by_key(meta.age, entry.age, |mark| mark.age_ms), true);
-            contents.replay(entry)
-        });
-        let age = Age::resume(options.clock.clone(), meta.age);
-        if let Err(fault) = replayed {
-            match fault {
-                Fault::Foreign => tracing::warn!("{JOURNAL_FILE} belongs to another store, and is now {REJECTED_FILE}"),
-                Fault::Damaged => losses.push(Loss { what: format!(
-                    "The journal was damaged, so up to an hour before the last crash is missing; it is now {REJECTED_FILE}"
-                ), noted_until: age.now().age_ms + DAY_MS }),
-                other => return Err(other),
-            }
-            let _ = disk.rename(JOURNAL_FILE, REJECTED_FILE);
-        }
-        let view = View::new(tables, contents.drafts.clone());
-        contents.end_episodes(|gpu| view.span(gpu).ok().flatten().map(|span| span.last_at));
-        losses.iter().for_each(|loss| tracing::warn!("{}", loss.what));
-        Ok(Self {
-            directory: directory.into(),
-            disk,
-            id: meta.id,
-            settings: options.over(meta.settings),
-            age,
-            main,
-            journal: Mutex::new(journal),
-            unsealed: Mutex::new(Unsealed::new(contents, has_changes)),
-            schedule: Mutex::default(),
-            trouble: Mutex::default(),
-            background: Background::new(options.flush_interval_ms),
-            is_closing: AtomicBool::new(false),
-            losses,
-        })
+    /// Starts flushing, sealing and expiring, until the store is closed. Calling it again does nothing.
+    pub fn start_background(self: &Arc<Self>) {
+        self.background.start(&self.shared);
     }
 
     /// Makes all that has been recorded durable, and seals the hours that are over.
     pub fn flush(&self) -> Result<(), StoreError> {
-        let journalled = self.write_journal();
-        self.seal_finished(0).and(journalled)
+        let journalled = self.shared.write_journal();
+        self.shared.seal_finished(0).and(journalled)
     }
 
     /// Seals everything, stops the background work and closes the files. Later records are dropped.
     pub fn close(&self) -> Result<(), StoreError> {
-        if self.is_closing.swap(true, Ordering::SeqCst) {
-            return Ok(());
-        }
-        // First, in case sealing fails or the process is not given the time for it.
-        let journalled = self.write_journal();
-        self.background.stop();
-        let ends = self.snapshot().ok();
-        let last_sample_at = |gpu| ends.as_ref()?.view.span(gpu).ok().flatten().map(|span| span.last_at);
-        let mut unsealed = self.unsealed.lock();
-        unsealed.changes += u64::from(unsealed.contents.events.values().any(|row| row.is_ongoing()));
-        unsealed.contents.end_episodes(last_sample_at);
-        drop((unsealed, ends));
-        let sealed = self.seal(|_| true);
-        let removed = if sealed.is_ok() { self.journal.lock().remove() } else { Ok(()) };
-        self.journal.lock().finish();
-        let closed = self.main.close();
-        // Either of the two files keeps everything.
-        if let Err(error) = sealed.and(removed.and(closed).map_err(|fault| self.error(fault))) {
-            journalled?;
-            tracing::warn!("the last hour stays in the journal: {error}");
-        }
-        Ok(())
+        self.shared.close(|| self.background.stop())
+    }
+
+    /// Removes what has outlived its retention or does not fit the cap. The background does so by itself.
+    pub fn expire(&self) -> Result<(), StoreError> {
+        expire(&self.shared)
     }
 
     /// Marks a GPU as retired until it is seen again. Returns whether the store knows it.
     pub fn forget(&self, uuid: &str) -> Result<bool, StoreError> {
-        let is_known = self.unsealed.lock().inventory_mut().retire(uuid.trim());
-        self.write_journal().map(|()| is_known)
-    }
-
-    pub(crate) fn error(&self, fault: Fault) -> StoreError {
-        fault.at(&self.directory.join(MAIN_FILE))
-    }
-
-    pub(crate) fn allocated_bytes(&self) -> u64 {
-        self.disk.allocated_bytes(MAIN_FILE) + self.disk.allocated_bytes(JOURNAL_FILE)
-    }
-
-    pub(crate) fn snapshot(&self) -> Result<Snapshot> {
-        // Memory first: an hour that is sealed in between is then in both, which does no harm, and not in neither.
-        let Contents { inventory, drafts, events, findings, .. } = self.unsealed.lock().contents.clone();
-        Ok(Snapshot { view: View::new(self.main.read()?, drafts), inventory, events, findings })
-    }
-
-    pub(crate) fn write_journal(&self) -> Result<(), StoreError> {
-        let unsealed = self.unsealed.lock();
-        let has_changes = unsealed.changes != unsealed.sealed_changes;
-        drop(unsealed);
-        if has_changes {
-            // An earlier version must refuse the store rather than misread its journal. Recording comes first, though.
-            let _ = self.main.upgrade();
+        if self.shared.is_read_only() {
+            return Err(self.shared.error(Fault::ReadOnly));
         }
-        let mut journal = self.journal.lock();
-        let mut unsealed = self.unsealed.lock();
-        unsealed.is_full = unsealed.size() > FULL_BYTES;
-        let is_all_sealed = unsealed.changes == unsealed.sealed_changes && unsealed.size() == 0;
-        let mut entry = unsealed.take_entry(!journal.is_open());
-        drop(unsealed);
-        (entry.store_id, entry.age) = (self.id, self.age.now());
-        let written = match journal.is_open() {
-            true if entry.is_empty() => Ok(()),
-            true => journal.append(&entry),
-            false if is_all_sealed => journal.remove(),
-            false => journal.restart(&entry),
-        };
-        let written = written.map_err(|fault| fault.at(&self.directory.join(JOURNAL_FILE)));
-        self.trouble.lock().journal.note(&written);
-        written
+        let is_known = self.shared.head.lock().inventory_mut().retire(uuid.trim());
+        self.shared.write_journal().map(|()| is_known)
     }
 
-    /// Seals the hours that have been over for `grace_ms`, and those that a clock step has left in the future.
-    pub(crate) fn seal_finished(&self, grace_ms: i64) -> Result<(), StoreError> {
-        let now = self.age.clock.now().0;
-        let unsealed = self.unsealed.lock();
-        let is_large = unsealed.size() > SEAL_EARLY_BYTES;
-        let is_finished = |hour| is_large || !(hour_of(now - grace_ms)..=hour_of(now + SEAL_GRACE_MS)).contains(&hour);
-        let is_due = is_large || unsealed.contents.drafts.keys().any(|&(_, hour)| is_finished(hour));
-        drop(unsealed);
-        if !is_due && !self.trouble.lock().sealing.is_failing() {
-            return Ok(());
+    /// Begins an import. Several may be under way at once, and none delays recording.
+    pub fn import(self: &Arc<Self>) -> Result<Import, StoreError> {
+        Import::begin(self.shared.clone())
+    }
+
+    /// Writes a consistent copy of all that is readable, the open hour included, and returns its length. Recording goes
+    /// on meanwhile. As the `gpulore.redb` of an empty directory, the copy is a sound store of its own.
+    pub fn backup(&self, out: &mut dyn Write) -> Result<u64, StoreError> {
+        write_backup(&self.shared, out)
+    }
+
+    /// What the latest backup had to leave out.
+    pub fn backup_losses(&self) -> Vec<Loss> {
+        self.shared.condition.lock().backup_losses.clone()
+    }
+
+    /// Verifies every checksum and decodes every chunk. Recording goes on meanwhile.
+    pub fn check(&self) -> Result<CheckReport, StoreError> {
+        self.check_within(&Deadline::NEVER)
+    }
+
+    pub fn check_within(&self, deadline: &Deadline) -> Result<CheckReport, StoreError> {
+        let mut report = check_store(&self.shared, deadline, &|_| {})?;
+        let repair = self.shared.repair.lock().clone().filter(|_| self.shared.is_read_only());
+        report.damaged.extend(self.shared.condition.lock().caveats(self.shared.age_ms()));
+        report.damaged.extend(repair.into_iter().flat_map(|repair| repair.lost).skip(1).map(|loss| loss.message));
+        Ok(report)
+    }
+
+    /// Checks the main file and, if it is damaged, sets it aside and goes on with a new one that has all that was
+    /// readable. A repair that the store has already made by itself is reported as this one.
+    pub fn repair(&self, progress: &dyn Fn(Progress)) -> Result<RepairReport, StoreError> {
+        let shared = &self.shared;
+        if shared.is_read_only() {
+            return Err(shared.error(Fault::ReadOnly));
         }
-        self.seal(is_finished)?;
-        // The journal starts afresh, without what is sealed now.
-        self.journal.lock().close();
-        self.write_journal()
-    }
-
-    /// Moves the chosen hours, and all else that is in memory, to the main file.
-    pub(crate) fn seal(&self, is_chosen: impl Fn(i64) -> bool) -> Result<(), StoreError> {
-        let mut writer = self.main.writer();
-        let (begun, mut sealed) = (self.unsealed.lock().begin_seal(is_chosen), Ok(()));
-        if let Some((contents, _)) = &begun {
-            self.stamp(&mut writer.meta, &contents.inventory);
-            sealed = writer.commit(|tables, meta| store_contents(tables, meta, self.main.read()?.rows(), contents));
+        if !check_store(shared, &Deadline::NEVER, progress).is_ok_and(|report| report.damaged.is_empty()) {
+            shared.rebuild(&mut shared.main.writer(), progress).map_err(|fault| shared.error(fault))?;
         }
-        self.unsealed.lock().end_seal(begun.filter(|_| sealed.is_ok()));
-        let sealed = sealed.map_err(|fault| self.error(fault));
-        self.trouble.lock().sealing.note(&sealed);
-        sealed
+        let mut report = shared.repair.lock().take().unwrap_or_default();
+        report.lost.extend(shared.condition.lock().caveats(shared.age_ms()).into_iter().map(Loss::unplaced));
+        Ok(report)
     }
 
-    /// Brings `meta` up to date for a commit.
-    pub(crate) fn stamp(&self, meta: &mut Meta, inventory: &Inventory) {
-        (meta.settings, meta.age) = (self.settings, self.age.now());
-        meta.next_gpu = meta.next_gpu.max(inventory.next_number);
+    /// Whether its file or its directory has been deleted, moved or replaced. Nothing is written from then on, and new
+    /// records wait in memory for [`Self::take_over`].
+    pub fn is_displaced(&self) -> bool {
+        self.shared.main.is_displaced()
     }
-}
 
-fn load_contents(rows: &dyn Rows, mut inventory: Inventory, losses: &mut Vec<Loss>) -> Result<Contents> {
-    for row in rows.all(Table::Gpus) {
-        let row = row?;
-        match (row.key.as_slice().try_into(), row.decode()) {
-            (Ok(key), Ok(gpu)) => inventory.restore(u32::from_be_bytes(key), gpu),
-            _ => losses.push(Loss {
-                what: "A GPU's record is damaged, so its history cannot be shown; restore a backup".into(),
-                noted_until: i64::MAX,
-            }),
+    /// Takes what a closed store could not write for having been displaced, and says that this happened.
+    pub fn take_over(&self, displaced: &Self) {
+        let shared = &self.shared;
+        if displaced.is_displaced() {
+            let state = displaced.shared.head.lock().state.clone();
+            let age_ms = shared.age_ms();
+            shared.head.lock().absorb(&state, age_ms);
+            let now = shared.options.clock.now();
+            let what = "The data directory or its store was deleted or replaced while recording. Recording goes on in \
+                the store that is there now, with the hour that was open.";
+            shared.report_gap(Window::new(now, now), "store_replaced", what.into(), false);
+            self.background.hurry();
         }
     }
-    // A source that has lost its memo starts as it does the first time.
-    let mut memos = BTreeMap::new();
-    for row in rows.all(Table::Memos) {
-        let row = row?;
-        memos.extend(intact(row.decode())?.map(|value| (String::from_utf8_lossy(&row.key).into_owned(), value)));
-    }
-    Ok(Contents {
-        inventory: Arc::new(inventory),
-        drafts: BTreeMap::new(),
-        events: Arc::default(),
-        findings: Arc::default(),
-        memos: Arc::new(memos),
-    })
-}
-
-pub(crate) fn store_contents(
-    tables: &mut WriteTables,
-    meta: &Meta,
-    before: &dyn Rows,
-    contents: &Contents,
-) -> Result<()> {
-    store_inventory(tables, &contents.inventory)?;
-    contents.events.values().try_for_each(|row| row.put(tables))?;
-    contents.findings.values().try_for_each(|row| row.put(tables))?;
-    contents.memos.iter().try_for_each(|(key, value)| tables.put(Table::Memos, key.as_bytes(), &to_bytes(value)))?;
-    let hours: Vec<_> = contents.drafts.keys().copied().collect();
-    let load = |hour| Ok(contents.drafts.get(&hour).cloned().into_iter().collect());
-    store_hours(tables, meta, before, &hours, Arrival::Live, load).map(drop)
-}
-
-pub(crate) fn store_inventory(tables: &mut WriteTables, inventory: &Inventory) -> Result<()> {
-    for (number, row) in inventory.rows() {
-        let key = number.to_be_bytes();
-        if intact(tables.rows().get::<GpuRow>(Table::Gpus, &key))?.flatten().as_ref() != Some(row) {
-            tables.put(Table::Gpus, &key, &to_bytes(row))?;
-        }
-    }
-    Ok(())
 }
 
 impl Sink for Store {
     fn record(&self, record: Record) {
         if let Err(fault) = bounds::check(&record) {
             tracing::debug!("a record is dropped: {fault}");
-            self.unsealed.lock().rejected_samples += 1;
+            let values = if let Record::Samples(samples) = &record { samples.values.len() } else { 1 };
+            self.shared.head.lock().drops.rejected_samples += values as u64;
             return;
         }
         // The seconds before a crash are the ones that people want.
         let is_urgent = matches!(&record, Record::Event(_, event) if event.severity >= Severity::Warning);
-        let age_ms = if matches!(record, Record::Event(..)) { self.age.now().age_ms } else { 0 };
-        let mut unsealed = self.unsealed.lock();
-        if !self.is_closing.load(Ordering::SeqCst) {
-            unsealed.record(record, age_ms);
+        let age_ms = if matches!(record, Record::Event(..)) { self.shared.age_ms() } else { 0 };
+        let mut head = self.shared.head.lock();
+        if !self.shared.is_closing() {
+            head.record(record, age_ms);
         }
-        drop(unsealed);
+        drop(head);
         if is_urgent {
             self.background.hurry();
         }
@@ -315,8 +181,8 @@ impl Sink for Store {
 impl FindingLog for Store {
     fn keep(&self, episode: Episode) {
         let is_serious = episode.severity >= Severity::Warning;
-        let row = FindingRow::new(episode, self.age.now().age_ms);
-        if !self.is_closing.load(Ordering::SeqCst) && self.unsealed.lock().keep(row) && is_serious {
+        let row = FindingRow::new(episode, self.shared.age_ms());
+        if !self.shared.is_closing() && self.shared.head.lock().keep(row) && is_serious {
             self.background.hurry();
         }
     }
@@ -324,14 +190,42 @@ impl FindingLog for Store {
 
 impl Memos for Store {
     fn memo(&self, key: &str) -> Option<String> {
-        self.unsealed.lock().contents.memos.get(key).cloned()
+        self.shared.head.lock().state.memos.get(key).cloned()
     }
 
     fn set_memo(&self, key: &str, value: String) {
-        let mut unsealed = self.unsealed.lock();
+        let mut head = self.shared.head.lock();
         // The records before it are being dropped, so it would mark as done what is not.
-        if !self.is_closing.load(Ordering::SeqCst) {
-            unsealed.set_memo(key, value);
+        if !self.shared.is_closing() {
+            head.set_memo(key, value);
         }
+    }
+}
+
+impl History for Store {
+    fn reader(&self) -> Result<Box<dyn Reader + '_>, ReadError> {
+        Ok(Box::new(StoreReader::new(&self.shared)?))
+    }
+}
+
+impl Health for Store {
+    fn sources(&self) -> Vec<SourceHealth> {
+        let age_ms = self.shared.age_ms();
+        vec![self.shared.condition.lock().source(self.shared.limits, age_ms)]
+    }
+
+    fn not_ready(&self) -> Option<String> {
+        self.shared.condition.lock().not_ready()
+    }
+
+    fn figures(&self) -> Vec<(&'static str, f64)> {
+        let drops = self.shared.head.lock().drops;
+        let evicted_hours = self.shared.condition.lock().evicted_hours;
+        vec![
+            ("rejected_samples", drops.rejected_samples as f64),
+            ("dropped_records", drops.records as f64),
+            ("dropped_samples", drops.samples as f64),
+            ("evicted_gpu_hours", evicted_hours as f64),
+        ]
     }
 }

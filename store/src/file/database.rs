@@ -1,24 +1,29 @@
-//! The main file: opened untouched, made writable by the first write, and opened afresh after a failure.
+//! The main file. It is opened untouched, made writable by the first write, and opened afresh after a failure.
+//! Once another file has taken its name, nothing more is written.
 
+use std::fs::File;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard, RwLock};
+use redb::backends::InMemoryBackend;
 use redb::{Builder, CompactionError, CompactionMode, Database, ReadableDatabase, TableError};
 
-use super::disk::{Disk, Inspected, open_untouched};
-use super::rows::{ReadTables, Table, WriteTables};
-use super::{distrusting, to_bytes, unseal};
-use crate::error::{Fault, Result, intact};
-use crate::schema::{FORMAT_VERSION, Meta};
+use crate::codec::to_bytes;
+use crate::error::{Fault, Result};
+use crate::file::disk::{Disk, FileId, Inspected, free_name, open_untouched};
+use crate::file::meta::{FORMAT_VERSION, META_KEYS, Meta};
+use crate::file::rows::{ReadTables, Table, WriteTables};
+use crate::file::{distrusting, verified};
 
 pub(crate) const MAIN_FILE: &str = "gpulore.redb";
 /// A new store is built under this name, so that a crash cannot leave half of one.
 const NEW_FILE: &str = "gpulore.redb.new";
+/// A whole store that is about to take the place of a damaged one.
+const REPAIRED_FILE: &str = "gpulore.redb.repaired";
+const DAMAGED_FILE: &str = "gpulore.redb.damaged";
 const CACHE_BYTES: usize = 4 << 20;
-/// Nothing can be read without this row, so there are two of it.
-const META_KEYS: [&[u8]; 2] = [b"0", b"1"];
 
 pub(crate) fn builder() -> Builder {
     let mut builder = Builder::new();
@@ -29,48 +34,57 @@ pub(crate) fn builder() -> Builder {
 enum Handle {
     Untouched(Inspected),
     Writable(Database),
+    /// A copy that answers in the file's place, for a store that must not be written.
+    Substitute(Database),
     /// The last attempt to open it failed.
-    Lost,
+    Failed,
     Closed,
 }
 
 pub(crate) struct MainFile {
     disk: Arc<dyn Disk>,
+    is_read_only: bool,
     handle: RwLock<Handle>,
     /// Its lock is the right to write.
     meta: Mutex<Meta>,
+    /// Which file has been opened. `None` while its name is being handed on.
+    identity: Mutex<Option<FileId>>,
     /// Until its first commit in this version's format.
     is_outdated: AtomicBool,
 }
 
 impl MainFile {
-    /// Opens the file, or creates it from `fresh`.
-    pub fn open(disk: Arc<dyn Disk>, mut fresh: Meta) -> Result<Self> {
-        if disk.peek(MAIN_FILE)?.is_none() {
-            disk.remove(NEW_FILE)?;
-            let database = disk.open(NEW_FILE, &builder())?;
-            commit(&database, &mut fresh, |_, _| Ok(()))?;
-            database.close()?;
-            disk.rename(NEW_FILE, MAIN_FILE)?;
+    /// `fresh` describes the store if there turns out to be none.
+    pub fn new(disk: Arc<dyn Disk>, fresh: Meta, is_read_only: bool) -> Self {
+        Self {
+            disk,
+            is_read_only,
+            handle: RwLock::new(Handle::Failed),
+            meta: Mutex::new(fresh),
+            identity: Mutex::default(),
+            is_outdated: AtomicBool::default(),
         }
-        let database = open_untouched(&*disk, MAIN_FILE, &builder())?.ok_or(Fault::Damaged)?;
-        let meta = Mutex::new(distrusting(|| read_meta(database.database()?))?);
-        let is_outdated = AtomicBool::new(meta.lock().version < FORMAT_VERSION);
-        Ok(Self { disk, handle: RwLock::new(Handle::Untouched(database)), meta, is_outdated })
-    }
-
-    /// Marks a file of an earlier format as one of this. Its rows stay as they are, since each is read in either form.
-    pub fn upgrade(&self) -> Result<()> {
-        if self.is_outdated.load(Ordering::SeqCst) { self.writer().commit(|_, _| Ok(())) } else { Ok(()) }
     }
 
     pub fn read(&self) -> Result<ReadTables> {
-        snapshot(self.handle.read().database()?)
+        read_tables(self.handle.read().database()?)
     }
 
     /// Waits for the right to write.
     pub fn writer(&self) -> Writer<'_> {
         Writer { file: self, meta: self.meta.lock() }
+    }
+
+    pub fn is_outdated(&self) -> bool {
+        self.is_outdated.load(Ordering::SeqCst)
+    }
+
+    /// Whether the file or its directory has been deleted, moved or replaced.
+    pub fn is_displaced(&self) -> bool {
+        let own = *self.identity.lock();
+        let differs = own.is_some() && self.disk.identity(MAIN_FILE).is_ok_and(|found| found != own);
+        // A repair may have replaced it in between.
+        differs && *self.identity.lock() == own
     }
 
     /// After a failed read: redb refuses all uncached reads from then on, until it is opened afresh.
@@ -85,11 +99,14 @@ impl MainFile {
 
     /// Opens it for writing if that is wanted and works, and otherwise for reading.
     fn reopen(&self, for_writing: bool) -> Result<()> {
+        if self.is_displaced() {
+            return Err(Fault::Displaced);
+        }
         let mut handle = self.handle.write();
         if matches!(*handle, Handle::Closed) {
             return Err(Fault::Closed);
         }
-        let _ = std::mem::replace(&mut *handle, Handle::Lost).close();
+        let _ = std::mem::replace(&mut *handle, Handle::Failed).close();
         let writable = for_writing.then(|| distrusting(|| self.disk.open(MAIN_FILE, &builder())));
         let failure = match writable.transpose() {
             Ok(Some(database)) => {
@@ -100,6 +117,15 @@ impl MainFile {
         };
         *handle = Handle::Untouched(open_untouched(&*self.disk, MAIN_FILE, &builder())?.ok_or(Fault::Damaged)?);
         failure.map_or(Ok(()), Err)
+    }
+
+    /// Has a damaged file closed without the last commit that redb would make.
+    fn stop_writing(&self) {
+        let mut handle = self.handle.write();
+        *handle = match std::mem::replace(&mut *handle, Handle::Failed) {
+            Handle::Writable(database) => Handle::Untouched(Inspected::new(database)),
+            other => other,
+        };
     }
 
     pub fn close(&self) -> Result<()> {
@@ -118,8 +144,8 @@ impl Handle {
     fn database(&self) -> Result<&Database> {
         match self {
             Self::Untouched(inspected) => inspected.database(),
-            Self::Writable(database) => Ok(database),
-            Self::Lost => Err(Fault::Io(std::io::Error::other("it could not be opened again after a failure"))),
+            Self::Writable(database) | Self::Substitute(database) => Ok(database),
+            Self::Failed => Err(Fault::Io(std::io::Error::other("it could not be opened again after a failure"))),
             Self::Closed => Err(Fault::Closed),
         }
     }
@@ -127,7 +153,7 @@ impl Handle {
     fn close(self) -> Result<()> {
         match self {
             Self::Writable(database) => distrusting(|| Ok(database.close()?)),
-            Self::Untouched(_) | Self::Lost | Self::Closed => Ok(()),
+            Self::Untouched(_) | Self::Substitute(_) | Self::Failed | Self::Closed => Ok(()),
         }
     }
 }
@@ -138,7 +164,71 @@ pub(crate) struct Writer<'a> {
 }
 
 impl Writer<'_> {
-    pub fn make_writable(&self) -> Result<()> {
+    /// Opens the file, or creates it if there is none.
+    pub fn open(&mut self) -> Result<()> {
+        let disk = &*self.file.disk;
+        if disk.identity(MAIN_FILE)?.is_none() {
+            if self.file.is_read_only {
+                let empty = builder().create_with_backend(InMemoryBackend::new())?;
+                commit_to(&empty, &mut self.meta, |_, _| Ok(()))?;
+                self.substitute(empty, self.meta.clone());
+                return Ok(());
+            } else if disk.identity(REPAIRED_FILE)?.is_some() {
+                disk.rename(REPAIRED_FILE, MAIN_FILE)?;
+            } else {
+                disk.remove(NEW_FILE)?;
+                let database = disk.open(NEW_FILE, &builder())?;
+                commit_to(&database, &mut self.meta, |_, _| Ok(()))?;
+                database.close()?;
+                disk.rename(NEW_FILE, MAIN_FILE)?;
+            }
+        }
+        *self.file.identity.lock() = disk.identity(MAIN_FILE)?;
+        self.file.reopen(false)?;
+        *self.meta = distrusting(|| read_meta(self.file.handle.read().database()?))?;
+        self.file.is_outdated.store(self.meta.version < FORMAT_VERSION, Ordering::SeqCst);
+        Ok(())
+    }
+
+    pub fn substitute(&mut self, copy: Database, meta: Meta) {
+        *self.meta = meta;
+        *self.file.handle.write() = Handle::Substitute(copy);
+    }
+
+    /// A name for the file, should it be set aside.
+    pub fn name_aside(&self) -> Result<String> {
+        Ok(free_name(&*self.file.disk, DAMAGED_FILE)?)
+    }
+
+    /// Keeps the file under the name `aside`, and goes on with `repaired` or else with an empty store.
+    pub fn replace(&mut self, aside: &str, repaired: Option<&File>) -> Result<()> {
+        self.check_may_write()?;
+        let disk = &*self.file.disk;
+        if let Some(repaired) = repaired {
+            disk.remove(NEW_FILE)?;
+            disk.adopt(repaired, NEW_FILE)?;
+            disk.rename(NEW_FILE, REPAIRED_FILE)?;
+        }
+        self.file.stop_writing();
+        let own = self.file.identity.lock().take();
+        let replaced = disk.rename(MAIN_FILE, aside).map_err(Fault::from).and_then(|()| self.open());
+        let mut identity = self.file.identity.lock();
+        *identity = identity.or(own);
+        replaced
+    }
+
+    fn check_may_write(&self) -> Result<()> {
+        if self.file.is_read_only {
+            Err(Fault::ReadOnly)
+        } else if self.file.is_displaced() {
+            Err(Fault::Displaced)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn make_writable(&self) -> Result<()> {
+        self.check_may_write()?;
         let is_writable = matches!(*self.file.handle.read(), Handle::Writable(_));
         if is_writable { Ok(()) } else { self.file.reopen(true) }
     }
@@ -147,7 +237,7 @@ impl Writer<'_> {
     pub fn commit<T>(&mut self, change: impl FnOnce(&mut WriteTables, &Meta) -> Result<T>) -> Result<T> {
         self.make_writable()?;
         let outcome = match &*self.file.handle.read() {
-            Handle::Writable(database) => commit(database, &mut self.meta, change),
+            Handle::Writable(database) => commit_to(database, &mut self.meta, change),
             _ => Err(Fault::Closed),
         };
         let has_failed = match &outcome {
@@ -155,6 +245,9 @@ impl Writer<'_> {
             Err(fault) => matches!(fault, Fault::Io(_) | Fault::Damaged),
         };
         self.file.is_outdated.fetch_and(outcome.is_err(), Ordering::SeqCst);
+        if matches!(outcome, Err(Fault::Damaged)) {
+            self.file.stop_writing();
+        }
         if has_failed {
             let _ = self.file.reopen(false);
         }
@@ -182,18 +275,22 @@ impl Writer<'_> {
         self.file.reopen(true).and(outcome)
     }
 
-    /// Whether every page matches the checksum that redb keeps of it.
+    /// Whether every page matches the checksum that redb keeps of it. This reads the whole file.
     pub fn pages_are_intact(&self) -> Result<bool> {
-        let opened = open_untouched(&*self.file.disk, MAIN_FILE, builder().set_check_integrity_on_open(true));
-        Ok(intact(opened)?.flatten().is_some())
+        match open_untouched(&*self.file.disk, MAIN_FILE, builder().set_check_integrity_on_open(true)) {
+            Err(Fault::Damaged | Fault::Foreign) => Ok(false),
+            Ok(None) => Ok(self.file.disk.identity(MAIN_FILE)?.is_none()),
+            opened => opened.map(|_| true),
+        }
     }
 }
 
-pub(crate) fn snapshot(database: &Database) -> Result<ReadTables> {
+pub(crate) fn read_tables(database: &Database) -> Result<ReadTables> {
     distrusting(|| ReadTables::open(&database.begin_read()?))
 }
 
-pub(crate) fn commit<T>(
+/// Every commit is in this version's format. Rows of an earlier one stay, since each is read in either form.
+pub(crate) fn commit_to<T>(
     database: &Database,
     meta: &mut Meta,
     change: impl FnOnce(&mut WriteTables, &Meta) -> Result<T>,
@@ -207,6 +304,7 @@ pub(crate) fn commit<T>(
         let mut tables = WriteTables::create(&transaction)?;
         let result = change(&mut tables, meta)?;
         META_KEYS.iter().try_for_each(|key| tables.put(Table::Meta, key, &to_bytes(meta)))?;
+        tables.put(Table::Spares, META_KEYS[0], &to_bytes(meta))?;
         drop(tables);
         transaction.commit()?;
         Ok(result)
@@ -231,13 +329,8 @@ fn read_meta(database: &Database) -> Result<Meta> {
         table => table?,
     };
     for key in META_KEYS {
-        if let Some(bytes) = table.get_owned(key)?.as_ref().and_then(|sealed| unseal(key, sealed.value())) {
-            let version: u32 = postcard::from_bytes(bytes)?;
-            return if version > FORMAT_VERSION {
-                Err(Fault::Newer(version))
-            } else {
-                Ok(postcard::from_bytes(bytes)?)
-            };
+        if let Some(bytes) = table.get_owned(key)?.as_ref().and_then(|stored| verified(key, stored.value())) {
+            return Meta::decode(bytes);
         }
     }
     Err(Fault::Damaged)

@@ -1,7 +1,9 @@
 //! Bytes on disk: files, checksummed rows and slabs. Nothing here knows what a sample is.
 
+pub(crate) mod carve;
 pub(crate) mod database;
 pub(crate) mod disk;
+pub(crate) mod meta;
 pub(crate) mod rows;
 pub(crate) mod slabs;
 
@@ -9,9 +11,9 @@ use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
 
-use serde::Serialize;
-
 use crate::error::{Fault, Result};
+
+pub(crate) const PAGE_BYTES: usize = 4096;
 
 /// Runs `work`, in which redb reads pages. It trusts them, so a damaged one can make it panic.
 pub(crate) fn distrusting<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -30,22 +32,16 @@ pub(crate) fn distrusting<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     outcome.unwrap_or(Err(Fault::Damaged))
 }
 
-/// The postcard form of one of this crate's own types.
-pub(crate) fn to_bytes(value: &impl Serialize) -> Vec<u8> {
-    // Only a sequence of unknown length can fail, and no stored type has one.
-    postcard::to_stdvec(value).unwrap_or_default()
-}
-
 /// `payload` and then a checksum over `place` and `payload`, so that bytes found in the wrong place fail it too.
-fn seal(place: &[u8], payload: &[u8]) -> Vec<u8> {
+pub(crate) fn checksummed(place: &[u8], payload: &[u8]) -> Vec<u8> {
     [payload, &checksum(place, payload)].concat()
 }
 
-fn unseal<'a>(place: &[u8], sealed: &'a [u8]) -> Option<&'a [u8]> {
-    sealed.split_last_chunk().filter(|(payload, sum)| checksum(place, payload) == **sum).map(|(payload, _)| payload)
+pub(crate) fn verified<'a>(place: &[u8], stored: &'a [u8]) -> Option<&'a [u8]> {
+    stored.split_last_chunk().filter(|(payload, sum)| checksum(place, payload) == **sum).map(|(payload, _)| payload)
 }
 
-const CHECKSUM_BYTES: usize = 4;
+pub(crate) const CHECKSUM_BYTES: usize = 4;
 
 fn checksum(place: &[u8], payload: &[u8]) -> [u8; CHECKSUM_BYTES] {
     let mut hasher = crc32fast::Hasher::new();

@@ -3,18 +3,18 @@
 //! redb checks its own checksums only when it repairs a file. A damaged key can hide a row from a search, but a search
 //! that goes astray ends beside that key, so every scan also verifies the row on each side of its range.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::Bound;
 
 use redb::{ReadOnlyTable, ReadTransaction, ReadableTable, TableDefinition, TableError, WriteTransaction};
 use serde::de::DeserializeOwned;
 
-use super::{distrusting, seal, unseal};
-use crate::error::{Fault, Result};
+use crate::error::{Fault, Result, intact};
+use crate::file::{PAGE_BYTES, checksummed, distrusting, verified};
 
 type Bytes = &'static [u8];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Table {
     Meta,
     Gpus,
@@ -27,13 +27,15 @@ pub(crate) enum Table {
     Episodes,
     Findings,
     FindingKeys,
+    /// Second copies of the rows of `Meta` and `Gpus`, without which nothing else makes sense.
+    Spares,
     Slabs,
 }
 
 impl Table {
-    pub const ALL: [Self; 12] = {
+    pub const ALL: [Self; 13] = {
         use Table::*;
-        [Meta, Gpus, Memos, Hours, Days, Ledgers, Processes, Events, Episodes, Findings, FindingKeys, Slabs]
+        [Meta, Gpus, Memos, Hours, Days, Ledgers, Processes, Events, Episodes, Findings, FindingKeys, Spares, Slabs]
     };
 
     pub fn name(self) -> &'static str {
@@ -49,14 +51,13 @@ impl Table {
             Self::Episodes => "episodes",
             Self::Findings => "findings",
             Self::FindingKeys => "finding_keys",
+            Self::Spares => "spares",
             Self::Slabs => "slabs",
         }
     }
 
-    /// Whether a store may lack it, having been written before the table was added.
-    fn is_optional(self) -> bool {
-        matches!(self, Self::Findings | Self::FindingKeys)
-    }
+    /// Those that came with format 2. A store that was written before has none of them.
+    const ADDED: [Self; 3] = [Self::Findings, Self::FindingKeys, Self::Spares];
 
     pub fn definition(self) -> TableDefinition<'static, Bytes, Bytes> {
         TableDefinition::new(self.name())
@@ -70,8 +71,8 @@ pub(crate) struct Row {
 }
 
 impl Row {
-    fn verify(key: &[u8], sealed: &[u8]) -> Self {
-        Self { key: key.to_vec(), value: unseal(key, sealed).map(<[u8]>::to_vec) }
+    fn verify(key: &[u8], stored: &[u8]) -> Self {
+        Self { key: key.to_vec(), value: verified(key, stored).map(<[u8]>::to_vec) }
     }
 
     pub fn decode<T: DeserializeOwned>(&self) -> Result<T> {
@@ -89,10 +90,21 @@ pub(crate) trait Rows {
 
 impl dyn Rows + '_ {
     pub fn get<T: DeserializeOwned>(&self, table: Table, key: &[u8]) -> Result<Option<T>> {
+        self.get_with(table, key, |value| postcard::from_bytes(value).ok())
+    }
+
+    pub fn get_bytes(&self, table: Table, key: &[u8]) -> Result<Option<Vec<u8>>> {
+        self.get_with(table, key, |value| Some(value.to_vec()))
+    }
+
+    /// `None` also for a row that is damaged.
+    pub fn get_intact<T: DeserializeOwned>(&self, table: Table, key: &[u8]) -> Result<Option<T>> {
+        Ok(intact(self.get(table, key))?.flatten())
+    }
+
+    fn get_with<T>(&self, table: Table, key: &[u8], decode: impl Fn(&[u8]) -> Option<T>) -> Result<Option<T>> {
         let mut decoded = None;
-        self.with_value(table, key, &mut |sealed| {
-            decoded = Some(unseal(key, sealed).and_then(|value| postcard::from_bytes(value).ok()));
-        })?;
+        self.with_value(table, key, &mut |stored| decoded = Some(verified(key, stored).and_then(&decode)))?;
         match decoded {
             Some(value) => value.map(Some).ok_or(Fault::Damaged),
             None if self.scan(table, key, Some(key)).next().transpose()?.is_some() => Err(Fault::Damaged),
@@ -183,10 +195,13 @@ pub(crate) type WriteTables<'a> = Tables<redb::Table<'a, Bytes, Bytes>>;
 impl ReadTables {
     pub fn open(transaction: &ReadTransaction) -> Result<Self> {
         let open = |table: Table| match transaction.open_table(table.definition()) {
-            Err(TableError::TableDoesNotExist(_)) if table.is_optional() => Ok(None),
+            Err(TableError::TableDoesNotExist(_)) if Table::ADDED.contains(&table) => Ok(None),
             opened => Ok(Some(opened?)),
         };
-        Table::ALL.into_iter().map(open).collect::<Result<_>>().map(Self)
+        let tables: Vec<_> = Table::ALL.into_iter().map(open).collect::<Result<_>>()?;
+        // If only some are missing, their names are damaged.
+        let missing = tables.iter().filter(|table| table.is_none()).count();
+        if missing == 0 || missing == Table::ADDED.len() { Ok(Self(tables)) } else { Err(Fault::Damaged) }
     }
 }
 
@@ -201,10 +216,10 @@ impl<'a> WriteTables<'a> {
     }
 
     pub fn put(&mut self, table: Table, key: &[u8], value: &[u8]) -> Result<()> {
-        self.put_unsealed(table, key, &seal(key, value))
+        self.put_bare(table, key, &checksummed(key, value))
     }
 
-    pub fn put_unsealed(&mut self, table: Table, key: &[u8], value: &[u8]) -> Result<()> {
+    pub fn put_bare(&mut self, table: Table, key: &[u8], value: &[u8]) -> Result<()> {
         self.table(table)?.insert(key, value)?;
         Ok(())
     }
@@ -222,7 +237,6 @@ impl<T: ReadableTable<Bytes, Bytes>> Tables<T> {
 
     /// About how many bytes the pages in use take.
     pub fn used_bytes(&self) -> Result<u64> {
-        const PAGE_BYTES: u64 = 4096;
         distrusting(|| {
             // Slabs are counted, not read. About one page in 40 of their table is a branch.
             let mut pages = self.0[Table::Slabs as usize].as_ref().ok_or(Fault::Damaged)?.len()? * 41 / 40;
@@ -230,19 +244,30 @@ impl<T: ReadableTable<Bytes, Bytes>> Tables<T> {
                 let stats = table.stats()?;
                 pages += stats.leaf_pages() + stats.branch_pages();
             }
-            Ok(pages * PAGE_BYTES)
+            Ok(pages.saturating_mul(PAGE_BYTES as u64))
         })
     }
 
-    pub fn copy_to(&self, copy: &mut WriteTables) -> Result<()> {
-        for table in Table::ALL {
-            let Some(rows) = &self.0[table as usize] else { continue };
-            for entry in rows.range(..)? {
-                let (key, value) = entry?;
-                copy.put_unsealed(table, key.value(), value.value())?;
+    pub fn row_count(&self, table: Table) -> Result<u64> {
+        distrusting(|| Ok(self.0[table as usize].as_ref().map(|rows| rows.len()).transpose()?.unwrap_or(0)))
+    }
+
+    /// The tables that have as many rows as they say, all intact. Slabs are verified part by part instead.
+    pub fn whole_tables(&self) -> Result<BTreeSet<Table>> {
+        let mut whole = BTreeSet::from([Table::Slabs]);
+        for table in Table::ALL.into_iter().filter(|&table| table != Table::Slabs) {
+            let count_intact =
+                |count: Option<u64>, row: Result<Row>| Ok::<_, Fault>(row?.value.and(count).map(|count| count + 1));
+            let count = self.rows().all(table).try_fold(Some(0), count_intact)?;
+            if count.is_some() && count == intact(self.row_count(table))? {
+                whole.insert(table);
             }
         }
-        Ok(())
+        Ok(whole)
+    }
+
+    pub fn are_whole(&self) -> Result<bool> {
+        Ok(self.whole_tables()?.len() == Table::ALL.len())
     }
 }
 

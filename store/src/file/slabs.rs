@@ -6,13 +6,35 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::rows::{Rows, Table, WriteTables};
-use super::{CHECKSUM_BYTES, seal, unseal};
-use crate::error::{Fault, Result};
+use crate::codec::to_bytes;
+use crate::error::{Fault, Result, intact};
+use crate::file::rows::{Rows, Table, WriteTables};
+use crate::file::{CHECKSUM_BYTES, checksummed, verified};
 
 /// A 4 KiB page, less redb's 12 bytes, the 9 of the key and the 2 of the count of live bytes.
 const SLAB_BYTES: u64 = 4073;
 const LIVE_COUNT_BYTES: usize = 2;
+pub(crate) const HEADER_TAG: u16 = 13 << 8;
+/// How a header begins. The length of its part follows, in 16 bits.
+const HEADER_MARK: [u8; 4] = *b"\xb7glh";
+
+/// The stream, the commit and the slab's number.
+pub(crate) type SlabKey = [u8; 9];
+/// Each with its tag.
+pub(crate) type Parts = Vec<(u16, Vec<u8>)>;
+
+/// The key of what may be a slab. Only the checksums of its parts can tell.
+pub(crate) fn as_slab(key: &[u8], value: &[u8]) -> Option<SlabKey> {
+    let fits = (1..=SLAB_BYTES as usize).contains(&value.len().checked_sub(LIVE_COUNT_BYTES)?);
+    key.try_into().ok().filter(|key: &SlabKey| fits && key[0] <= Stream::Others as u8)
+}
+
+/// What a header says of its bundle, and the tags and lengths of the parts after it.
+type HeaderContents<'a> = (&'a [u8], Vec<(u16, u32)>);
+
+pub(crate) fn header_contents(part: &[u8]) -> Option<HeaderContents<'_>> {
+    postcard::from_bytes(part.strip_prefix(&HEADER_MARK)?.get(size_of::<u16>()..)?).ok()
+}
 
 /// Bytes that are freed at about the same time share slabs.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -23,7 +45,7 @@ pub(crate) enum Stream {
     Minutes,
     Ledgers,
     Curves,
-    Crowds,
+    Others,
 }
 
 /// Tagged parts that lie one after another in a stream, each with its own checksum.
@@ -37,6 +59,50 @@ pub(crate) struct Bundle {
 }
 
 impl Bundle {
+    /// The bundles that begin with a header in these slabs of `stream`, each with what its header says.
+    pub fn find_by_headers<'k>(
+        rows: &dyn Rows,
+        stream: Stream,
+        slabs: impl Iterator<Item = &'k SlabKey>,
+    ) -> Result<Vec<(Vec<u8>, Self)>> {
+        let mut found = Vec::new();
+        for &[_, a, b, c, d, number @ ..] in slabs.filter(|key| key[0] == stream as u8) {
+            let commit = u32::from_be_bytes([a, b, c, d]);
+            let slab = u64::from(u32::from_be_bytes(number));
+            let bundle_at = |offset, parts| Self { commit, stream, offset, parts };
+            // A mark and its length may straddle two slabs.
+            let mut bytes = Vec::new();
+            for slab in [slab, slab + 1] {
+                let key = bundle_at(0, Vec::new()).key(slab);
+                rows.with_value(Table::Slabs, &key, &mut |value| bytes.extend(&value[LIVE_COUNT_BYTES..]))?;
+            }
+            for (at, start) in bytes.windows(HEADER_MARK.len() + size_of::<u16>()).enumerate().take(SLAB_BYTES as usize)
+            {
+                let Some(&[low, high]) = start.strip_prefix(&HEADER_MARK) else { continue };
+                let mut bundle = bundle_at(
+                    slab * SLAB_BYTES + at as u64,
+                    vec![(HEADER_TAG, u16::from_le_bytes([low, high]).into())],
+                );
+                if let Some((about, parts)) =
+                    intact(bundle.read(rows, HEADER_TAG))?.as_deref().and_then(header_contents)
+                {
+                    bundle.parts.extend(parts);
+                    found.push((about.to_vec(), bundle));
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    /// 0 if it is empty.
+    pub fn commit(&self) -> u32 {
+        self.commit
+    }
+
+    pub fn is_in(&self, stream: Stream) -> bool {
+        self.stream as u8 == stream as u8
+    }
+
     pub fn tags(&self) -> impl Iterator<Item = u16> {
         self.parts.iter().map(|part| part.0)
     }
@@ -60,7 +126,7 @@ impl Bundle {
     pub fn read(&self, rows: &dyn Rows, tag: u16) -> Result<Vec<u8>> {
         let part = self.find(tag)?;
         let mut bytes = self.fetch(rows, &part)?;
-        let len = unseal(&self.place(part.start), &bytes).ok_or(Fault::Damaged)?.len();
+        let len = verified(&self.place(part.start), &bytes).ok_or(Fault::Damaged)?.len();
         bytes.truncate(len);
         Ok(bytes)
     }
@@ -75,11 +141,11 @@ impl Bundle {
         let (a, b) = (self.find(tags[0])?, self.find(tags[1])?);
         let both = a.start.min(b.start)..a.end.max(b.end);
         let bytes = self.fetch(rows, &both)?;
-        let verified = |part: Range<u64>| {
-            let sealed = &bytes[(part.start - both.start) as usize..(part.end - both.start) as usize];
-            unseal(&self.place(part.start), sealed).ok_or(Fault::Damaged)
+        let check = |part: Range<u64>| {
+            let stored = &bytes[(part.start - both.start) as usize..(part.end - both.start) as usize];
+            verified(&self.place(part.start), stored).ok_or(Fault::Damaged)
         };
-        visit(verified(a)?, verified(b)?)
+        visit(check(a)?, check(b)?)
     }
 
     fn fetch(&self, rows: &dyn Rows, range: &Range<u64>) -> Result<Vec<u8>> {
@@ -107,13 +173,13 @@ impl Bundle {
             if *live == [0, 0] {
                 tables.remove(Table::Slabs, &key)?;
             } else {
-                tables.put_unsealed(Table::Slabs, &key, &value)?;
+                tables.put_bare(Table::Slabs, &key, &value)?;
             }
         }
         Ok(())
     }
 
-    fn key(&self, slab: u64) -> [u8; 9] {
+    fn key(&self, slab: u64) -> SlabKey {
         let mut key = [self.stream as u8; 9];
         key[1..5].copy_from_slice(&self.commit.to_be_bytes());
         key[5..].copy_from_slice(&(slab as u32).to_be_bytes());
@@ -157,7 +223,7 @@ impl Packer {
         let (len, tail) = &mut self.tails[stream as usize];
         let mut bundle = Bundle { commit: self.commit, stream, offset: *len, parts: Vec::new() };
         for (tag, payload) in parts {
-            tail.extend(seal(&bundle.place(*len), payload));
+            tail.extend(checksummed(&bundle.place(*len), payload));
             bundle.parts.push((*tag, (payload.len() + CHECKSUM_BYTES) as u32));
             *len += (payload.len() + CHECKSUM_BYTES) as u64;
         }
@@ -170,9 +236,27 @@ impl Packer {
         Ok(bundle)
     }
 
+    /// Packs a header before the parts, so that [`Bundle::find_by_headers`] finds them and `about`.
+    pub fn pack_with_header(
+        &mut self,
+        tables: &mut WriteTables,
+        stream: Stream,
+        about: &[u8],
+        mut parts: Parts,
+    ) -> Result<Bundle> {
+        if !parts.is_empty() {
+            let lengths: Vec<_> =
+                parts.iter().map(|(tag, bytes)| (*tag, (bytes.len() + CHECKSUM_BYTES) as u32)).collect();
+            let contents = to_bytes(&(about, lengths));
+            let len = (HEADER_MARK.len() + size_of::<u16>() + contents.len() + CHECKSUM_BYTES) as u16;
+            parts.insert(0, (HEADER_TAG, [&HEADER_MARK[..], &len.to_le_bytes(), &contents].concat()));
+        }
+        self.pack(tables, stream, &parts)
+    }
+
     /// Writes the unfilled slabs, after which all that was packed can be read.
     pub fn settle(&self, tables: &mut WriteTables) -> Result<()> {
-        for stream in [Stream::Raw, Stream::Summaries, Stream::Minutes, Stream::Ledgers, Stream::Curves, Stream::Crowds]
+        for stream in [Stream::Raw, Stream::Summaries, Stream::Minutes, Stream::Ledgers, Stream::Curves, Stream::Others]
         {
             let (len, tail) = &self.tails[stream as usize];
             if !tail.is_empty() {
@@ -188,5 +272,5 @@ impl Packer {
 }
 
 fn put_slab(tables: &mut WriteTables, key: &[u8], data: &[u8]) -> Result<()> {
-    tables.put_unsealed(Table::Slabs, key, &[&(data.len() as u16).to_le_bytes(), data].concat())
+    tables.put_bare(Table::Slabs, key, &[&(data.len() as u16).to_le_bytes(), data].concat())
 }

@@ -65,3 +65,49 @@ fn a_leap_of_ten_years_expires_nothing_and_recording_goes_on_after_its_return() 
         assert_eq!(rig.gpus()[0].recorded, None);
     }
 }
+
+#[test]
+fn one_start_with_a_wrong_clock_expires_nothing_then_or_later() {
+    for error_ms in [45 * DAY_MS, -45 * DAY_MS] {
+        let mut rig = Rig::new();
+        rig.tick(MINUTE_MS, [1; 90]);
+        for step_ms in [error_ms, -error_ms] {
+            rig.store.close().unwrap();
+            rig.clock.step_to(rig.clock.now() + step_ms);
+            rig.restart();
+            rig.store.expire().unwrap();
+            rig.tick(MINUTE_MS, [2; 2]);
+        }
+        rig.clock.advance(20 * DAY_MS);
+        rig.store.expire().unwrap();
+        assert_eq!(rig.samples(UTILIZATION).len(), 94, "{error_ms}");
+    }
+}
+
+#[test]
+fn a_long_sleep_is_believed_only_after_a_day_awake() {
+    let rig = Rig::new();
+    rig.tick(MINUTE_MS, [1; 60]);
+    rig.store.flush().unwrap();
+    rig.clock.suspend(45 * DAY_MS);
+    for (awake_ms, left) in [(0, 60), (23 * HOUR_MS, 60), (2 * HOUR_MS, 0)] {
+        rig.clock.advance(awake_ms);
+        rig.store.expire().unwrap();
+        assert_eq!(rig.samples(UTILIZATION).len(), left);
+    }
+}
+
+#[test]
+fn samples_for_a_time_that_the_clock_repeats_are_counted_once_and_the_store_is_not_ready() {
+    let rig = Rig::new();
+    rig.tick(MINUTE_MS, [1; 90]);
+    rig.store.flush().unwrap();
+    rig.clock.step_to(T0 + 50 * MINUTE_MS);
+    for (dropped, is_ready) in [(15, true), (30, false), (40, false), (40, true)] {
+        rig.tick(MINUTE_MS, [2; 15]);
+        rig.store.shared.count_dropped().unwrap();
+        rig.store.flush().unwrap();
+        assert!(rig.store.figures().contains(&("dropped_samples", dropped.into())), "{:?}", rig.store.figures());
+        assert_eq!(rig.store.not_ready().is_none(), is_ready);
+    }
+}

@@ -3,10 +3,10 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::series::histogram::Histogram;
-use crate::series::minutes::{self, Cell};
-use crate::series::run::Timeline;
-use crate::series::{Sample, integers};
+use crate::codec::chunk::Timeline;
+use crate::codec::histogram::Histogram;
+use crate::codec::minutes::{self, Rollup};
+use crate::codec::{Sample, integers};
 
 const LARGEST: i64 = 1_000_000_000_000_000;
 
@@ -48,9 +48,9 @@ proptest! {
         rows.sort_unstable();
         let bytes = minutes::encode(0, rows.iter().map(|&(at, value, weight)| (Sample { at, value, interval: 1 }, weight)));
         for wanted in [0..60, first..end] {
-            let (mut expected, mut found) = ([Cell::EMPTY; 60], [Cell::EMPTY; 60]);
+            let (mut expected, mut found) = ([Rollup::EMPTY; 60], [Rollup::EMPTY; 60]);
             let inside = rows.iter().filter(|row| wanted.contains(&(row.0 / MINUTE_MS)));
-            inside.for_each(|&(at, value, weight)| expected[(at / MINUTE_MS) as usize].extend(Cell::of(value, weight)));
+            inside.for_each(|&(at, value, weight)| expected[(at / MINUTE_MS) as usize].extend(Rollup::of(value, weight)));
             minutes::decode(bytes.as_ref().unwrap(), wanted, |minute, cell| found[minute as usize] = cell).unwrap();
             prop_assert_eq!(found, expected);
         }

@@ -120,7 +120,7 @@ fn a_start_after_a_crash_does_not_scan_the_file_and_a_question_writes_nothing() 
     };
     rig.import((0..150_000).map(noise));
     rig.crash();
-    assert!(rig.disk.bytes_read() < rig.store.allocated_bytes() / 10, "{}", rig.disk.bytes_read());
+    assert!(rig.disk.bytes_read() < rig.store.shared.allocated_bytes() / 10, "{}", rig.disk.bytes_read());
     assert_eq!(rig.aggregate(Metric::PcieTx, Window::ALL).samples, 150_000);
     rig.store.close().unwrap();
     assert_eq!(rig.disk.operations(), 0);
@@ -176,8 +176,28 @@ fn a_closed_store_says_so() {
 fn what_is_recorded_during_a_seal_is_all_that_stays_in_memory() {
     let rig = Rig::new();
     rig.tick(SECOND_MS, [1; 5]);
-    let begun = rig.store.unsealed.lock().begin_seal(|_| true);
+    let begun = rig.store.shared.head.lock().begin_seal(|_| true);
     rig.tick(SECOND_MS, [2; 3]);
-    rig.store.unsealed.lock().end_seal(begun);
+    rig.store.shared.head.lock().end_seal(begun);
     assert_eq!(rig.samples(UTILIZATION), [5, 6, 7].map(|second| (T0 + second * SECOND_MS, 2.0)));
+}
+
+#[test]
+fn what_a_full_memory_drops_is_counted_and_leaves_a_gap_event() {
+    let rig = Rig::new();
+    rig.disk.fail_after(Some(0));
+    let dropped = |name: &str| rig.store.figures().into_iter().find(|figure| figure.0 == name).unwrap().1;
+    // An hour of one sample takes far more memory than its bytes.
+    let gauges: Vec<_> =
+        Metric::ALL.iter().filter(|metric| metric.is_plausible(1)).map(|&metric| (metric, 1)).take(33).collect();
+    let mut hours = 0;
+    while dropped("dropped_records") < 3.0 {
+        rig.store.record(samples(&gpu(), T0 + hours * HOUR_MS, HOUR_MS, &gauges));
+        hours += 1;
+    }
+    assert_eq!(dropped("dropped_samples"), 3.0 * 33.0);
+    rig.disk.fail_after(None);
+    rig.store.shared.seal(|hour| hour < T0.0 / HOUR_MS + hours / 4).unwrap();
+    let [gap] = &rig.events(Window::ALL, &[])[..] else { panic!() };
+    assert_eq!((gap.reason.as_deref(), gap.at), (Some("store_full"), T0 + (hours - 3) * HOUR_MS));
 }

@@ -31,7 +31,7 @@ fn small_store() -> Vec<u8> {
 }
 
 /// An answer of each kind, or `None` where it is an error or says that it is incomplete.
-fn answers(store: &Store) -> Vec<Option<String>> {
+pub fn answers(store: &Store) -> Vec<Option<String>> {
     let (gpus, both, cut) = ([GpuId(0)], [series(UTILIZATION), series(Metric::PowerDraw)], window(MINUTE_MS, DAY_MS));
     fn text<T: std::fmt::Debug>(answer: Result<T, ReadError>) -> Option<String> {
         answer.ok().map(|answer| format!("{answer:?}"))
@@ -73,7 +73,7 @@ fn a_flipped_byte_gives_an_error_or_a_noted_gap_and_never_a_wrong_number() {
         for (found, expected) in found.iter().zip(&expected) {
             assert!(found.is_none() || found == expected, "byte {at}: {found:?} is not {expected:?}");
         }
-        if found != expected {
+        if found != expected && rig.disk.file("gpulore.redb.damaged").is_none() {
             noticed += 1;
             assert!(rig.store.check().ok().is_none_or(|report| !report.damaged.is_empty()), "byte {at}");
         }
@@ -113,15 +113,123 @@ fn recording_into_a_day_whose_summaries_are_damaged_makes_them_afresh() {
     assert!(rig.store.check().unwrap().damaged.iter().all(|named| !named.contains("summaries")));
 }
 
+fn gaps(rig: &Rig) -> Vec<Option<String>> {
+    rig.events(Window::ALL, &[EventKind::Gap]).into_iter().map(|gap| gap.reason).collect()
+}
+
 #[test]
-fn a_damaged_journal_is_set_aside_and_said_so() {
+fn a_damaged_or_empty_journal_is_set_aside_and_leaves_a_lasting_gap() {
+    for journal in [vec![7; 9000], vec![]] {
+        let mut rig = Rig::new();
+        rig.tick(SECOND_MS, [1]);
+        rig.restart();
+        let earlier = ("gpulore.journal.rejected", vec![1]);
+        let disk = MemoryDisk::holding([
+            (MAIN_FILE, rig.disk.file(MAIN_FILE).unwrap()),
+            ("gpulore.journal", journal.clone()),
+            earlier,
+        ]);
+        for mode in [Mode::Read, Mode::Read, Mode::Record] {
+            rig = Rig::on(disk.clone(), rig.clock, |options| options.mode = mode).unwrap();
+            assert!(rig.store.check().unwrap().damaged[0].contains("journal") && !rig.store.sources()[0].ok);
+            assert_eq!(gaps(&rig), [Some("damaged_journal".to_owned())]);
+        }
+        rig.crash();
+        assert_eq!((rig.samples(UTILIZATION).len(), gaps(&rig)), (1, vec![Some("damaged_journal".to_owned())]));
+        assert_eq!(
+            ["gpulore.journal.rejected", "gpulore.journal.rejected.2"].map(|name| disk.file(name)),
+            [Some(vec![1]), Some(journal)]
+        );
+    }
+}
+
+#[test]
+fn a_damaged_page_of_the_journal_costs_only_its_own_flushes() {
+    let rig = Rig::new();
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..300 {
+        rig.tick(SECOND_MS, std::iter::repeat_with(|| random.i64(0..=100)).take(10));
+        rig.store.flush().unwrap();
+    }
+    let expected = rig.samples(UTILIZATION);
+    let journal = rig.disk.file("gpulore.journal").unwrap();
+    for page in (0..journal.len()).step_by(4096).filter(|&page| journal[page] != 0) {
+        let mut damaged = journal.clone();
+        damaged[page..page + 4096].fill(0);
+        let rig = open(vec![(MAIN_FILE, rig.disk.file(MAIN_FILE).unwrap()), ("gpulore.journal", damaged)]).1.unwrap();
+        let found = rig.samples(UTILIZATION);
+        assert!(found.len() > 2400 && found.iter().all(|sample| expected.contains(sample)), "{page}: {}", found.len());
+        // Damage to the latest flush looks like a crash in the middle of it.
+        assert!(found.len() >= 2990 || !rig.store.sources()[0].ok, "{page}");
+    }
+}
+
+#[test]
+fn a_recorder_sets_a_ruined_file_aside_and_goes_on_with_its_journal() {
+    let rig = Rig::new();
+    rig.tick(SECOND_MS, [1; 5]);
+    rig.store.flush().unwrap();
+    for ruined in [vec![7; 100_000], vec![]] {
+        let disk = MemoryDisk::holding([
+            (MAIN_FILE, ruined.clone()),
+            ("gpulore.journal", rig.disk.file("gpulore.journal").unwrap()),
+        ]);
+        let mut rig = Rig::on(disk, rig.clock.clone(), |options| options.mode = Mode::Record).unwrap();
+        assert!(rig.store.sources()[0].detail.contains("gpulore.redb.damaged") && rig.store.not_ready().is_none());
+        rig.restart();
+        assert_eq!((rig.samples(UTILIZATION).len(), gaps(&rig)), (5, vec![Some("damage".to_owned())]));
+        assert_eq!(rig.disk.file("gpulore.redb.damaged"), Some(ruined));
+    }
+}
+
+#[test]
+fn whichever_operation_of_a_repair_fails_the_original_is_kept_and_the_next_start_has_the_history() {
+    let mut file = small_store();
+    file[..4096].fill(0);
+    for failing in 0.. {
+        let disk = MemoryDisk::holding([(MAIN_FILE, file.clone())]);
+        disk.fail_after(Some(failing));
+        let start =
+            |disk| Rig::on(disk, Arc::new(ManualClock::new(T0 + 2 * DAY_MS)), |options| options.mode = Mode::Record);
+        let has_started = start(disk.clone()).is_ok();
+        let rig = start(disk.synced()).unwrap();
+        assert_eq!((rig.samples(UTILIZATION).len(), rig.disk.file("gpulore.redb.damaged")), (500, Some(file.clone())));
+        if has_started {
+            break;
+        }
+    }
+}
+
+#[test]
+fn a_displaced_store_touches_nothing_and_hands_its_open_hour_on() {
+    let first = Rig::new();
+    first.tick(SECOND_MS, [1; 5]);
+    first.store.flush().unwrap();
+    [MAIN_FILE, "gpulore.journal"].iter().for_each(|name| first.disk.remove(name).unwrap());
+    let mut second = Rig::on(first.disk.clone(), first.clock.clone(), |_| {}).unwrap();
+    first.tick(SECOND_MS, [2; 5]);
+    second.tick(SECOND_MS, [3; 5]);
+    second.store.flush().unwrap();
+
+    let journal = first.disk.file("gpulore.journal");
+    assert!(first.store.is_displaced() && first.store.flush().is_err() && first.store.not_ready().is_some());
+    first.store.close().unwrap();
+    assert!(journal.is_some() && first.disk.file("gpulore.journal") == journal);
+    second.store.take_over(&first.store);
+    second.restart();
+    assert_eq!((second.samples(UTILIZATION).len(), gaps(&second)), (15, vec![Some("store_replaced".to_owned())]));
+}
+
+#[test]
+fn a_journal_that_is_deleted_is_written_again() {
     let mut rig = Rig::new();
-    rig.tick(SECOND_MS, [1]);
-    rig.restart();
-    let (disk, rig) = open(vec![(MAIN_FILE, rig.disk.file(MAIN_FILE).unwrap()), ("gpulore.journal", vec![7; 9000])]);
-    let rig = rig.unwrap();
-    assert_eq!((rig.samples(UTILIZATION).len(), disk.file("gpulore.journal.rejected")), (1, Some(vec![7; 9000])));
-    assert!(rig.store.check().unwrap().damaged[0].contains("journal") && !rig.store.sources()[0].ok);
+    for _ in 0..2 {
+        rig.disk.remove("gpulore.journal").unwrap();
+        rig.tick(SECOND_MS, [1; 5]);
+        rig.store.flush().unwrap();
+    }
+    rig.crash();
+    assert_eq!(rig.samples(UTILIZATION).len(), 10);
 }
 
 #[test]
@@ -133,7 +241,7 @@ fn a_foreign_newer_or_cut_off_file_is_refused_untouched() {
     transaction.commit().unwrap();
 
     let newer = Rig::new();
-    newer.store.main.writer().meta.version += 1;
+    newer.store.shared.main.writer().meta.version += 1;
     newer.import(log(0, SECOND_MS, [1]));
 
     let cut_off = small_store();

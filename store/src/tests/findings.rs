@@ -68,7 +68,7 @@ fn an_ended_episode_expires_with_the_summaries_and_an_open_one_never() {
         rig.clock.advance(days * DAY_MS);
         rig.store.expire().unwrap();
         assert_eq!(episodes(&rig, Window::ALL).len(), left);
-        assert_eq!(rig.store.main.read().unwrap().rows().all(Table::FindingKeys).count(), left);
+        assert_eq!(rig.store.shared.main.read().unwrap().rows().all(Table::FindingKeys).count(), left);
     }
     assert_eq!(episodes(&rig, Window::ALL), [episode("open", 0, None)]);
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::*;
-use crate::schema::FORMAT_VERSION;
+use crate::file::meta::FORMAT_VERSION;
 
 const FILES: [&str; 2] = ["gpulore.redb", "gpulore.journal"];
 
@@ -123,7 +123,7 @@ fn whichever_write_of_an_upgrade_fails_the_store_is_whole_and_a_new_journal_neve
         let flushed = rig.store.flush();
         rig.crash();
         assert_eq!(answers(&rig), expected, "operation {failing}");
-        let is_upgraded = rig.store.main.writer().meta.version == FORMAT_VERSION;
+        let is_upgraded = rig.store.shared.main.writer().meta.version == FORMAT_VERSION;
         assert!(is_upgraded || rig.disk.file(FILES[1]).unwrap() == files[1].1, "operation {failing}");
         if flushed.is_ok() {
             return assert!(is_upgraded);

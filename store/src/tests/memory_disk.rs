@@ -1,14 +1,14 @@
 //! A disk that knows what has been synced, and fails when told to.
 
 use std::collections::BTreeMap;
-use std::io;
+use std::io::{self, Read, Seek};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use redb::{BackendError, Builder, Database, StorageBackend};
 
 use crate::error::Result;
-use crate::file::disk::Disk;
+use crate::file::disk::{Disk, FileId};
 
 #[derive(Clone, Debug, Default)]
 pub struct MemoryDisk(Arc<Mutex<State>>);
@@ -114,6 +114,22 @@ impl Disk for MemoryDisk {
         let mut state = self.0.lock();
         state.operate()?;
         state.names.remove(name);
+        Ok(())
+    }
+
+    fn identity(&self, name: &str) -> io::Result<Option<FileId>> {
+        Ok(self.0.lock().names.get(name).map(|&file| (0, file as u64)))
+    }
+
+    fn adopt(&self, mut file: &std::fs::File, name: &str) -> io::Result<()> {
+        let mut bytes = Vec::new();
+        file.rewind()?;
+        file.read_to_end(&mut bytes)?;
+        let mut state = self.0.lock();
+        state.operate()?;
+        let number = state.files.len();
+        state.names.insert(name.into(), number);
+        state.files.push(File { synced: bytes.clone(), bytes });
         Ok(())
     }
 

@@ -10,6 +10,8 @@ mod fixture;
 mod identity;
 mod imports;
 mod memory_disk;
+mod model;
+mod pages;
 mod processes;
 mod retention;
 mod windows;
@@ -20,7 +22,7 @@ use gpulore_model::time::{DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS};
 use gpulore_model::*;
 
 use self::memory_disk::MemoryDisk;
-use crate::{Options, Store, StoreError};
+use crate::{Mode, Options, Store, StoreError};
 
 /// 2026-03-01T00:00:00Z.
 const T0: Timestamp = Timestamp(1_772_323_200_000);
@@ -46,7 +48,7 @@ impl Rig {
     fn on(disk: MemoryDisk, clock: Arc<ManualClock>, set: impl FnOnce(&mut Options)) -> Result<Self, StoreError> {
         let mut options = Options::new(HOST, clock.clone());
         set(&mut options);
-        Ok(Self { store: Store::open_on(Arc::new(disk.clone()), &std::env::temp_dir(), options)?, disk, clock })
+        Ok(Self { store: Store::open_on(Arc::new(disk.clone()), &std::env::temp_dir(), options, None)?, disk, clock })
     }
 
     fn restart(&mut self) {

@@ -48,22 +48,26 @@ fn past_raw_retention_summaries_events_and_process_records_still_answer() {
 
     rig.clock.advance(371 * DAY_MS);
     rig.store.expire().unwrap();
-    let tables = rig.store.main.read().unwrap();
+    let tables = rig.store.shared.main.read().unwrap();
     let is_empty = |table| tables.rows().all(table).next().is_none();
     assert_eq!(
         Table::ALL.into_iter().filter(|&table| !is_empty(table)).collect::<Vec<_>>(),
-        [Table::Meta, Table::Gpus]
+        [Table::Meta, Table::Gpus, Table::Spares]
     );
 }
 
 #[test]
-fn imported_history_ages_from_its_import_and_time_switched_off_counts() {
+fn imported_history_ages_from_its_import_and_time_switched_off_counts_once_the_clock_has_held_for_a_day() {
     let mut rig = Rig::new();
     rig.import(log(-1000 * DAY_MS, SECOND_MS, [1, 2]));
-    for (days, samples_left) in [(29, 2), (2, 0)] {
+    for (days, samples_left) in [(27, 2), (2, 0)] {
         rig.store.close().unwrap();
         // A new boot, so only the wall clock has moved.
         rig = Rig::on(rig.disk.clone(), Arc::new(ManualClock::new(rig.clock.now() + days * DAY_MS)), |_| {}).unwrap();
+        rig.store.expire().unwrap();
+        assert_eq!(rig.samples(UTILIZATION).len(), 2);
+        rig.clock.advance(DAY_MS + HOUR_MS);
+        rig.store.set_memo("saved", days.to_string());
         rig.store.expire().unwrap();
         assert_eq!(
             (rig.samples(UTILIZATION).len(), rig.aggregate(UTILIZATION, Window::ALL).samples),
@@ -104,7 +108,7 @@ fn sizes_by_day(rig: &Rig, days: i64) -> Vec<u64> {
             rig.store.flush().unwrap();
             rig.store.expire().unwrap();
         }
-        rig.store.allocated_bytes()
+        rig.store.shared.allocated_bytes()
     };
     (0..days).map(day).collect()
 }
@@ -135,11 +139,59 @@ fn a_lowered_cap_shrinks_the_file() {
     let rig = Rig::new();
     rig.import(noisy_hours(-240..0));
     rig.store.close().unwrap();
-    let cap = rig.store.allocated_bytes() / 2;
+    let cap = rig.store.shared.allocated_bytes() / 2;
     let mut rig = Rig::on(rig.disk, rig.clock, |options| options.max_bytes = Some(cap)).unwrap();
     rig.store.start_background();
-    eventually(|| rig.store.allocated_bytes() <= cap);
+    eventually(|| rig.store.shared.allocated_bytes() <= cap);
     rig.restart();
     assert_eq!(rig.samples(Metric::PcieTx).last().unwrap().0, T0 - 5000);
     assert_eq!(rig.aggregate(Metric::PcieTx, Window::ALL).samples, 240 * 720);
+}
+
+#[test]
+fn only_a_recorder_can_lower_a_limit_and_a_question_changes_none() {
+    let mut rig = Rig::new();
+    for (mode, days, expected) in
+        [(Mode::Read, 50, 30), (Mode::Amend, 1, 30), (Mode::Amend, 40, 40), (Mode::Record, 2, 2)]
+    {
+        rig.store.close().unwrap();
+        let set = |options: &mut Options| (options.mode, options.retention_ms) = (mode, Some(days * DAY_MS));
+        rig = Rig::on(rig.disk, rig.clock, set).unwrap();
+        rig.restart();
+        assert!(rig.store.sources()[0].detail.starts_with(&format!("keeps samples for {expected}d")), "{mode:?}");
+    }
+}
+
+#[test]
+fn an_import_that_does_not_fit_is_refused_with_the_size_that_it_needs() {
+    const CAP: u64 = 1 << 20;
+    let mut rig = Rig::with(|options| options.max_bytes = Some(CAP));
+    sizes_by_day(&rig, 1);
+    let recorded = rig.samples(Metric::PcieTx);
+    let refusal = rig.try_import(noisy_hours(-240..0)).unwrap_err().to_string();
+    assert!(rig.samples(Metric::PcieTx) == recorded && rig.store.shared.allocated_bytes() <= CAP);
+
+    let mib: u64 = refusal.split("--max-size ").nth(1).unwrap().split("MiB").next().unwrap().parse().unwrap();
+    rig.store.close().unwrap();
+    rig = Rig::on(rig.disk, rig.clock, |options| options.max_bytes = Some(mib << 20)).unwrap();
+    rig.import(noisy_hours(-240..0));
+    assert_eq!(rig.samples(Metric::PcieTx).len(), 264 * 720);
+}
+
+#[test]
+fn under_the_cap_imported_samples_go_before_older_recorded_ones() {
+    let rig = Rig::with(|options| options.max_bytes = Some(1 << 20));
+    rig.tick(MINUTE_MS, [1; 60]);
+    rig.store.flush().unwrap();
+    rig.clock.advance(HOUR_MS);
+    rig.import(noisy_hours(-72..0));
+    let imported = |rig: &Rig| rig.samples(Metric::PcieTx).iter().filter(|(at, _)| *at < T0).count();
+    for hour in (2..).step_by(4).take_while(|_| imported(&rig) > 36 * 720) {
+        noisy_hours(hour..hour + 4).for_each(|record| rig.store.record(record));
+        rig.clock.advance(4 * HOUR_MS);
+        rig.store.flush().unwrap();
+        rig.store.expire().unwrap();
+    }
+    assert_eq!(rig.samples(UTILIZATION).len(), 60);
+    assert!(rig.store.sources()[0].detail.contains("go sooner"));
 }

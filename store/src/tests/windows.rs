@@ -190,7 +190,7 @@ fn a_long_window_reads_little_more_than_its_edges() {
     rig.restart();
     let before = rig.disk.bytes_read();
     assert_eq!(rig.aggregate(Metric::PowerDraw, window(15_000, 20 * DAY_MS - 15_000)).samples, 20 * 8640 - 3);
-    assert!(rig.disk.bytes_read() - before < rig.store.allocated_bytes() / 4);
+    assert!(rig.disk.bytes_read() - before < rig.store.shared.allocated_bytes() / 4);
 }
 
 #[test]

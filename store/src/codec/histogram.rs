@@ -1,0 +1,107 @@
+//! How long a gauge spent at each value: exact from -128 to 127, and in 64 buckets per doubling above that.
+
+use std::ops::{Range, RangeInclusive};
+
+use crate::codec::chunk::Chunk;
+use crate::codec::common_divisor;
+use crate::codec::integers::{put_varint, take_varint};
+use crate::error::{Fault, Result};
+
+const EXACT: i64 = 128;
+const PER_DOUBLING: usize = 64;
+const BUCKETS: usize = 2 * EXACT as usize + 56 * PER_DOUBLING;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Histogram {
+    /// Milliseconds in each bucket, up to the highest that is used.
+    weights: Vec<i64>,
+}
+
+/// Where a percentile lies.
+pub(crate) struct Rank {
+    pub values: RangeInclusive<i64>,
+    /// The weight, within the bucket, that the percentile's value is the first to reach.
+    pub weight: i64,
+}
+
+#[inline]
+fn bucket_of(value: i64) -> usize {
+    if value < EXACT {
+        return (value + EXACT).max(0) as usize;
+    }
+    let shift = value.ilog2() as usize - 6;
+    EXACT as usize + shift * PER_DOUBLING + (value >> shift) as usize
+}
+
+fn values_of(bucket: usize) -> RangeInclusive<i64> {
+    let above_zero = bucket as i64 - EXACT;
+    if above_zero < EXACT {
+        return above_zero..=above_zero;
+    }
+    let shift = above_zero / PER_DOUBLING as i64 - 1;
+    let least = (above_zero - shift * PER_DOUBLING as i64) << shift;
+    least..=least + ((1 << shift) - 1)
+}
+
+impl Histogram {
+    #[inline]
+    fn add_to(&mut self, bucket: usize, weight: i64) {
+        if bucket >= self.weights.len() {
+            self.weights.resize(bucket + 1, 0);
+        }
+        self.weights[bucket] += weight;
+    }
+
+    pub fn add(&mut self, value: i64, weight: i64) {
+        self.add_to(bucket_of(value), weight);
+    }
+
+    /// Adds the samples in `range` but the last, as a summary does.
+    pub fn add_chunk(&mut self, chunk: &Chunk, range: Range<usize>) {
+        for (sample, stands) in chunk.weighted(range.start..range.end.saturating_sub(1), None) {
+            self.add(sample.value, stands);
+        }
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        let unit = common_divisor(self.weights.iter().copied());
+        let (mut bytes, mut next) = (Vec::new(), 0);
+        put_varint(&mut bytes, unit as u64);
+        for (bucket, weight) in self.weights.iter().enumerate().filter(|(_, weight)| **weight > 0) {
+            put_varint(&mut bytes, ((weight / unit) as u64) << 1 | u64::from(bucket > next));
+            if bucket > next {
+                put_varint(&mut bytes, (bucket - next) as u64);
+            }
+            next = bucket + 1;
+        }
+        bytes
+    }
+
+    pub fn add_encoded(&mut self, mut bytes: &[u8]) -> Result<()> {
+        let (unit, mut bucket) = (take_varint(&mut bytes)? as i64, 0);
+        while !bytes.is_empty() {
+            let token = take_varint(&mut bytes)?;
+            if token & 1 == 1 {
+                bucket += take_varint(&mut bytes)?.min(BUCKETS as u64) as usize;
+            }
+            if bucket >= BUCKETS {
+                return Err(Fault::Damaged);
+            }
+            self.add_to(bucket, (token >> 1) as i64 * unit);
+            bucket += 1;
+        }
+        Ok(())
+    }
+
+    /// The bucket of the least value at or under which `percent` of the time was spent.
+    pub fn rank(&self, percent: u64) -> Option<Rank> {
+        let mut weight = (self.weights.iter().sum::<i64>() as u64 * percent).div_ceil(100).max(1) as i64;
+        for (bucket, &own) in self.weights.iter().enumerate() {
+            if own >= weight {
+                return Some(Rank { values: values_of(bucket), weight });
+            }
+            weight -= own;
+        }
+        None
+    }
+}

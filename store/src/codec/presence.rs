@@ -1,0 +1,96 @@
+//! What a ledger keeps of each process: when it was there, with how much memory, and what it used.
+
+use gpulore_model::Usage;
+use serde::{Deserialize, Serialize};
+
+use crate::codec::integers::{take_is_some, take_varint, unzigzag};
+use crate::error::{Fault, Result};
+
+/// Held, busy and idle milliseconds, and millijoules.
+pub(crate) type StoredUsage = [Option<u64>; 4];
+
+/// A process's samples within a window.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Presence {
+    pub first_at: i64,
+    pub last_at: i64,
+    pub memory: Option<Memory>,
+}
+
+/// In MiB, over the samples in which it is known.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Memory {
+    pub min: u32,
+    pub max: u32,
+    pub last: u32,
+    pub max_at: i64,
+    pub weight: u64,
+    pub sum: u64,
+}
+
+impl Presence {
+    pub fn of(at: i64, memory_mib: Option<u32>, weight: i64) -> Self {
+        let weight = weight as u64;
+        let memory = |mib| Memory { min: mib, max: mib, last: mib, max_at: at, weight, sum: u64::from(mib) * weight };
+        Self { first_at: at, last_at: at, memory: memory_mib.map(memory) }
+    }
+
+    /// Reads what postcard wrote, without serde's calls: a question may read a million.
+    #[inline(always)]
+    pub fn take(bytes: &mut &[u8]) -> Result<Self> {
+        let (first_at, last_at) = (unzigzag(take_varint(bytes)?), unzigzag(take_varint(bytes)?));
+        if !take_is_some(bytes)? {
+            return Ok(Self { first_at, last_at, memory: None });
+        }
+        let mut mib = || u32::try_from(take_varint(bytes)?).map_err(|_| Fault::Damaged);
+        let (min, max, last) = (mib()?, mib()?, mib()?);
+        let (max_at, weight, sum) = (unzigzag(take_varint(bytes)?), take_varint(bytes)?, take_varint(bytes)?);
+        Ok(Self { first_at, last_at, memory: Some(Memory { min, max, last, max_at, weight, sum }) })
+    }
+
+    /// Joins on the samples that come next.
+    #[inline]
+    pub fn extend(&mut self, next: Self) {
+        self.last_at = next.last_at;
+        match (&mut self.memory, next.memory) {
+            (Some(own), Some(next)) => {
+                if next.max > own.max {
+                    (own.max, own.max_at) = (next.max, next.max_at);
+                }
+                (own.min, own.last) = (own.min.min(next.min), next.last);
+                (own.weight, own.sum) = (own.weight + next.weight, own.sum.saturating_add(next.sum));
+            }
+            (own, next) => *own = own.or(next),
+        }
+    }
+
+    pub fn peak_mib(&self) -> Option<u32> {
+        self.memory.map(|memory| memory.max)
+    }
+
+    /// With all its times moved. They are stored from the hour's start.
+    pub fn shifted(self, ms: i64) -> Self {
+        let memory = self.memory.map(|memory| Memory { max_at: memory.max_at + ms, ..memory });
+        Self { first_at: self.first_at + ms, last_at: self.last_at + ms, memory }
+    }
+}
+
+pub(crate) fn store_usage(usage: Usage) -> StoredUsage {
+    let millijoules = usage.energy_joules.map(|joules| joules * 1000.0);
+    [usage.held_ms, usage.busy_ms, usage.idle_ms, millijoules].map(|part| part.map(|part| part.round() as u64))
+}
+
+pub(crate) fn load_usage(stored: StoredUsage) -> Usage {
+    let [held_ms, busy_ms, idle_ms, millijoules] = stored.map(|part| part.map(|part| part as f64));
+    Usage { held_ms, busy_ms, idle_ms, energy_joules: millijoules.map(|millijoules| millijoules / 1000.0) }
+}
+
+/// Reads a [`StoredUsage`] as [`Presence::take`] does a presence.
+#[inline(always)]
+pub(crate) fn take_usage(bytes: &mut &[u8]) -> Result<Usage> {
+    let mut stored = StoredUsage::default();
+    for part in &mut stored {
+        *part = if take_is_some(bytes)? { Some(take_varint(bytes)?) } else { None };
+    }
+    Ok(load_usage(stored))
+}

@@ -1,0 +1,133 @@
+//! Stores each changed hour's ledger, from the samples that the same transaction has just written.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use gpulore_model::Usage;
+use gpulore_model::time::HOUR_MS;
+
+use crate::codec::buffer::GpuHour;
+use crate::codec::extras::Extras;
+use crate::codec::owner::{Member, ProcessKey, encode_members};
+use crate::codec::presence::{Presence, StoredUsage, store_usage};
+use crate::codec::time::times_of;
+use crate::codec::{Sample, minutes, to_bytes};
+use crate::error::{Result, intact};
+use crate::file::rows::{Table, WriteTables};
+use crate::file::slabs::{Packer, Parts, Stream};
+use crate::segment::reader::{Reuse, Segments, process_counts};
+use crate::segment::schema::{LedgerRow, Part, listed_key, period_key};
+use crate::segment::standing::{read_presences, read_shares};
+
+/// Hours that share a reader, and so the decoding of each one's neighbours. Few, since the reader keeps them all.
+const HOURS_AT_ONCE: usize = 4;
+/// How many of an hour's processes are kept apart from the others. A GPU has up to seven MIG instances.
+const LARGEST: usize = 8;
+
+/// One process in a ledger. It may have usage without presence, from a list that was read just before the hour.
+struct Line {
+    member: Member,
+    presence: Option<Presence>,
+    usage: Option<StoredUsage>,
+}
+
+struct Ledger {
+    total: StoredUsage,
+    nobody: StoredUsage,
+    processes: Parts,
+    others: Parts,
+    others_peak_mib: Option<u32>,
+    curves: Parts,
+}
+
+pub(crate) fn store(tables: &mut WriteTables, packer: &mut Packer, hours: &[GpuHour]) -> Result<()> {
+    for batch in hours.chunk_by(|a, b| a.0 == b.0).flat_map(|of_one_gpu| of_one_gpu.chunks(HOURS_AT_ONCE)) {
+        let segments = Segments::new(tables.rows(), BTreeMap::new());
+        let ledgers = batch.iter().map(|&hour| work_out(&segments, hour)).collect::<Result<Vec<_>>>()?;
+        drop(segments);
+        for (&(gpu, hour), ledger) in batch.iter().zip(ledgers) {
+            let Some(Ledger { total, nobody, processes, others, others_peak_mib, curves }) = ledger else { continue };
+            let key = period_key(gpu, hour);
+            if let Some(old) = tables.rows().get_intact::<LedgerRow>(Table::Ledgers, &key)? {
+                [old.processes, old.others, old.curves].iter().try_for_each(|bundle| bundle.free(tables))?;
+            }
+            let processes = packer.pack(tables, Stream::Ledgers, &processes)?;
+            let others = packer.pack(tables, Stream::Others, &others)?;
+            let curves = packer.pack(tables, Stream::Curves, &curves)?;
+            let row =
+                LedgerRow { total, nobody, processes, others, others_peak_mib, curves, extras: Extras::default() };
+            tables.put(Table::Ledgers, &key, &to_bytes(&row))?;
+        }
+    }
+    Ok(())
+}
+
+/// `None` where there is nothing to store, or where the stored ledger knows more than the samples that are left.
+fn work_out(segments: &Segments, (gpu, hour): GpuHour) -> Result<Option<Ledger>> {
+    if segments.is_expired((gpu, hour))? {
+        return Ok(None);
+    }
+    let shares = read_shares(segments, gpu, &times_of(hour))?;
+    let is_damaged = segments.has_damage(gpu, hour..=hour);
+    let is_stored = || intact(segments.rows().get::<LedgerRow>(Table::Ledgers, &period_key(gpu, hour)));
+    if shares.total == Usage::default() || is_damaged && is_stored()?.flatten().is_some() {
+        return Ok(None);
+    }
+    let mut rows = BTreeMap::<ProcessKey, Line>::new();
+    for (member, presence) in read_presences(segments, gpu, &times_of(hour))? {
+        rows.insert(member.key, Line { member, presence: Some(presence.shifted(-hour * HOUR_MS)), usage: None });
+    }
+    // The sum of the rounded shares, so that every grouping adds up to the same.
+    let nobody = store_usage(shares.nobody);
+    let mut total = nobody;
+    for (member, usage) in shares.holders {
+        let usage = store_usage(usage);
+        total =
+            std::array::from_fn(|part| [total[part], usage[part]].into_iter().flatten().reduce(u64::saturating_add));
+        rows.entry(member.key).or_insert(Line { member, presence: None, usage: None }).usage = Some(usage);
+    }
+    let peak_mib = |row: &Line| row.presence?.peak_mib();
+    let mut rows: Vec<_> = rows.into_values().collect();
+    rows.sort_by_key(|row| Reverse(peak_mib(row)));
+    let (largest, others) = rows.split_at(LARGEST.min(rows.len()));
+    let keys: Vec<_> =
+        others.iter().filter(|row| row.presence.is_some()).flat_map(|row| listed_key(row.member.key)).collect();
+    let mut processes = parts_of(largest);
+    processes.extend((!keys.is_empty()).then(|| (Part::OtherKeys.tag(), keys)));
+    let (others_peak_mib, others) = (others.first().and_then(peak_mib), parts_of(others));
+    let curves = curves(segments, (gpu, hour))?;
+    let curves = Vec::from_iter((!curves.is_empty()).then(|| (Part::Curves.tag(), to_bytes(&curves))));
+    Ok(Some(Ledger { total, nobody, processes, others, others_peak_mib, curves }))
+}
+
+/// The members lie in the middle, since each list is read together with them.
+fn parts_of(rows: &[Line]) -> Parts {
+    if rows.is_empty() {
+        return Vec::new();
+    }
+    vec![
+        (Part::Shares.tag(), to_bytes(&rows.iter().map(|row| row.usage).collect::<Vec<_>>())),
+        (Part::Members.tag(), encode_members(rows.iter().map(|row| &row.member))),
+        (Part::Presences.tag(), to_bytes(&rows.iter().map(|row| row.presence).collect::<Vec<_>>())),
+    ]
+}
+
+/// The memory, by the minute, of each process that has enough samples.
+fn curves(segments: &Segments, (gpu, hour): GpuHour) -> Result<Vec<(ProcessKey, Vec<u8>)>> {
+    let (lists, after) =
+        (segments.lists((gpu, hour), Reuse::Again)?, segments.next_at(process_counts(gpu), times_of(hour).end)?);
+    let mut curves = Vec::new();
+    for (number, (member, &(first, last))) in lists.members.iter().zip(&lists.lifetimes).enumerate() {
+        let range = lists.counts.between(first, last + 1);
+        if range.len() >= minutes::WORTHWHILE_SAMPLES {
+            let samples =
+                range.clone().zip(lists.counts.weighted(range, after)).filter_map(|(index, (list, stands))| {
+                    let rows = lists.list(index);
+                    let row = rows[rows.binary_search_by_key(&(number as u32), |row| row.member).ok()?];
+                    Some((Sample { value: row.memory_mib?.into(), ..list }, stands))
+                });
+            curves.extend(minutes::encode(hour * HOUR_MS, samples).map(|bytes| (member.key, bytes)));
+        }
+    }
+    Ok(curves)
+}

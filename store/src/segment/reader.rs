@@ -1,0 +1,384 @@
+//! Reads the sealed hours and the open ones as one history, lazily and with a cache of bounded size.
+//!
+//! What cannot be read is noted as damage and reads as a gap, so that the rest still answers.
+
+use std::any::Any;
+use std::cell::RefCell;
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::ops::RangeInclusive;
+use std::rc::Rc;
+
+use gpulore_model::time::{DAY_MS, HOUR_MS};
+use gpulore_model::{GpuId, Metric, SeriesId};
+
+use crate::codec::buffer::{Buffer, Buffers, GpuHour};
+use crate::codec::chunk::{Arrival, Chunk, Neighbours, Timeline};
+use crate::codec::lists::Lists;
+use crate::codec::summary::{Span, Summary};
+use crate::codec::time::{ALL_TIMES, HOURS_PER_DAY, day_of, hour_bit, hour_of, hours_in, hours_of_day};
+use crate::codec::{REACH_HOURS, Sample, integers};
+use crate::error::{Fault, Result, intact};
+use crate::file::rows::{Rows, Table};
+use crate::segment::schema::{DayHead, DayRow, HourRow, Part, by_hour, parse_period_key, period_key};
+
+/// For the maps that a question looks into a hundred thousand times.
+pub(crate) type QuickMap<K, V> = HashMap<K, V, foldhash::fast::RandomState>;
+
+/// Holds the edges of a question's window.
+const CACHE_BYTES: usize = 3 << 20;
+/// For a reader that keeps coming back for what was dropped, as an exporter does that steps through every series.
+/// It holds an hour of them for eight GPUs.
+const LARGE_CACHE_BYTES: usize = 12 << 20;
+const RELOADS_BEFORE_GROWING: usize = 400;
+
+pub(crate) type Days = Rc<Vec<(i64, Rc<DayRow>)>>;
+
+#[derive(PartialEq, Eq, Hash)]
+pub(crate) enum CacheKey {
+    Day(u32, i64),
+    Days(u32, i64, i64),
+    Hour(GpuHour),
+    Summaries(SeriesId, i64),
+    Timeline(GpuHour, u8),
+    Chunk(SeriesId, i64),
+    Lists(GpuHour),
+    /// By its time, and whether it has SM shares.
+    List(u32, i64, bool),
+    /// By the window's ends, and whether it has percentiles.
+    Aggregate(SeriesId, i64, i64, bool),
+}
+
+#[derive(Default)]
+struct Cache {
+    items: QuickMap<CacheKey, Box<dyn Any>>,
+    bytes: usize,
+    dropped: HashSet<CacheKey>,
+    reloads: usize,
+    /// The latest timeline that was read for one use, since the next series or hour often has the same.
+    timeline: Option<(GpuHour, u8, Rc<Timeline>)>,
+}
+
+/// Whether samples are likely to be read again. Those of a window's edges are; those that it passes through are not.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reuse {
+    Once,
+    Again,
+}
+
+pub(crate) struct Segments<'a> {
+    rows: Box<dyn Rows + 'a>,
+    pub open: Buffers,
+    cache: RefCell<Cache>,
+    pub damage: RefCell<BTreeSet<Damage>>,
+}
+
+/// A stretch of hours in which something could not be read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Damage {
+    /// `None` for events and findings.
+    pub gpu: Option<u32>,
+    pub first_hour: i64,
+    pub last_hour: i64,
+    /// Whether a repair has already found that it is gone for good.
+    pub is_lost: bool,
+}
+
+impl<'a> Segments<'a> {
+    pub fn new(rows: impl Rows + 'a, open: Buffers) -> Self {
+        Self { rows: Box::new(rows), open, cache: RefCell::default(), damage: RefCell::default() }
+    }
+
+    pub fn rows(&self) -> &dyn Rows {
+        &*self.rows
+    }
+
+    /// Notes damage in `hours` and goes on without it.
+    pub fn tolerate<T>(
+        &self,
+        gpu: impl Into<Option<u32>>,
+        hours: RangeInclusive<i64>,
+        result: Result<T>,
+    ) -> Result<Option<T>> {
+        let is_lost = matches!(result, Err(Fault::Lost));
+        let found = intact(result)?;
+        if found.is_none() {
+            self.damage.borrow_mut().insert(Damage {
+                gpu: gpu.into(),
+                first_hour: *hours.start(),
+                last_hour: *hours.end(),
+                is_lost,
+            });
+        }
+        Ok(found)
+    }
+
+    pub fn note_lost(&self, gpu: u32, hour: i64) {
+        self.damage.borrow_mut().insert(Damage { gpu: Some(gpu), first_hour: hour, last_hour: hour, is_lost: true });
+    }
+
+    /// Whether damage has been met in any of `hours`.
+    pub fn has_damage(&self, gpu: u32, hours: RangeInclusive<i64>) -> bool {
+        let touches =
+            |own: &Damage| own.gpu == Some(gpu) && own.first_hour <= *hours.end() && *hours.start() <= own.last_hour;
+        self.damage.borrow().iter().any(touches)
+    }
+
+    pub fn cached<T: Clone + 'static>(
+        &self,
+        key: CacheKey,
+        reuse: Reuse,
+        load: impl FnOnce() -> Result<(T, usize)>,
+    ) -> Result<T> {
+        if let Some(found) = self.cache.borrow().items.get(&key).and_then(|item| item.downcast_ref::<T>()) {
+            return Ok(found.clone());
+        }
+        let (item, bytes) = load()?;
+        if reuse == Reuse::Again {
+            let mut cache = self.cache.borrow_mut();
+            cache.reloads += usize::from(cache.dropped.remove(&key));
+            let is_large = cache.reloads >= RELOADS_BEFORE_GROWING;
+            if cache.bytes + bytes > if is_large { LARGE_CACHE_BYTES } else { CACHE_BYTES } {
+                let Cache { items, dropped, bytes, .. } = &mut *cache;
+                dropped.extend(
+                    items.drain().map(|(key, _)| key).filter(|key| !is_large && matches!(key, CacheKey::Chunk(..))),
+                );
+                *bytes = 0;
+            }
+            cache.bytes += bytes + 100;
+            cache.items.insert(key, Box::new(item.clone()));
+        }
+        Ok(item)
+    }
+
+    pub fn day(&self, gpu: u32, day: i64) -> Result<Option<Rc<DayRow>>> {
+        self.cached(CacheKey::Day(gpu, day), Reuse::Again, || {
+            let row = if day < 0 { Ok(None) } else { self.rows().get(Table::Days, &period_key(gpu, day)) };
+            Ok((self.tolerate(gpu, hours_of_day(day), row)?.flatten().map(Rc::new), 2000))
+        })
+    }
+
+    /// The stored days that touch `hours`.
+    pub fn days(&self, gpu: u32, hours: RangeInclusive<i64>) -> Result<Days> {
+        let (first, last) = (day_of(*hours.start()), day_of(*hours.end()));
+        self.cached(CacheKey::Days(gpu, first, last), Reuse::Again, || {
+            let mut days = Vec::new();
+            for row in self.rows().scan(Table::Days, &period_key(gpu, first), Some(&period_key(gpu, last + 1))) {
+                let row = row?;
+                let day = parse_period_key(&row.key).ok().filter(|_| row.value.is_some()).ok_or(Fault::Damaged);
+                let day = day.and_then(|(_, day)| {
+                    let load = || Ok((Some(Rc::new(row.decode::<DayRow>()?)), 2000));
+                    Ok((day, self.cached(CacheKey::Day(gpu, day), Reuse::Again, load)?.ok_or(Fault::Damaged)?))
+                });
+                days.extend(self.tolerate(gpu, hours.clone(), day)?);
+            }
+            let bytes = days.len() * size_of::<(i64, Rc<DayRow>)>();
+            Ok((Rc::new(days), bytes))
+        })
+    }
+
+    pub fn is_expired(&self, (gpu, hour): GpuHour) -> Result<bool> {
+        Ok(self.day(gpu, day_of(hour))?.is_some_and(|day| day.expired & hour_bit(hour) != 0))
+    }
+
+    /// The sealed hours of one day of a series, in order.
+    pub fn summaries(&self, series: SeriesId, day: i64, row: &DayRow, reuse: Reuse) -> Result<Rc<Vec<(i64, Summary)>>> {
+        let tag = Part::HourSummaries.of(series.metric);
+        self.cached(CacheKey::Summaries(series, day), reuse, || {
+            let decode = |(hour, bytes): (u8, &[u8])| {
+                let hour = day * HOURS_PER_DAY + i64::from(hour);
+                Ok((hour, Summary::decode(bytes, hour * HOUR_MS)?))
+            };
+            let read = || by_hour(&row.summaries.read(self.rows(), tag)?)?.into_iter().map(decode).collect();
+            let hours = if row.summaries.has(tag) { read() } else { Ok(Vec::new()) };
+            let hours: Vec<_> = self.tolerate(series.gpu.0, hours_of_day(day), hours)?.unwrap_or_default();
+            let bytes = hours.capacity() * size_of::<(i64, Summary)>();
+            Ok((Rc::new(hours), bytes))
+        })
+    }
+
+    pub fn day_summary(&self, metric: Metric, day: i64, row: &DayRow) -> Result<Summary> {
+        Summary::decode(&row.summaries.read(self.rows(), Part::DaySummary.of(metric))?, day * DAY_MS)
+    }
+
+    pub fn sealed_summary(&self, series: SeriesId, hour: i64) -> Result<Option<Summary>> {
+        let day = self.day(series.gpu.0, day_of(hour))?.filter(|day| day.hours & hour_bit(hour) != 0);
+        let Some(day) = day else { return Ok(None) };
+        let summaries = self.summaries(series, day_of(hour), &day, Reuse::Again)?;
+        Ok(summaries.iter().find(|(own, _)| *own == hour).map(|(_, summary)| *summary))
+    }
+
+    pub fn sealed_neighbours(&self, series: SeriesId, hour: i64) -> Result<Neighbours> {
+        let nearest = |side: i64| {
+            (1..=REACH_HOURS).find_map(|away| self.sealed_summary(series, hour + side * away).transpose()).transpose()
+        };
+        Ok(Neighbours { before: nearest(-1)?.map(|found| found.last), after: nearest(1)?.map(|found| found.first_at) })
+    }
+
+    pub fn hour_row(&self, (gpu, hour): GpuHour) -> Result<Option<Rc<HourRow>>> {
+        self.cached(CacheKey::Hour((gpu, hour)), Reuse::Again, || {
+            Ok((self.rows().get(Table::Hours, &period_key(gpu, hour))?.map(Rc::new), 500))
+        })
+    }
+
+    /// Empty where there are no samples, and an error where they are damaged.
+    pub fn sealed_chunk(&self, series: SeriesId, hour: i64, reuse: Reuse) -> Result<Chunk> {
+        let (gpu_hour, tag) = ((series.gpu.0, hour), Part::Values.of(series.metric));
+        let row = match intact(self.hour_row(gpu_hour))?.flatten() {
+            Some(row) if row.chunks.has(tag) => row,
+            _ if self.sealed_summary(series, hour)?.is_none() || self.is_expired(gpu_hour)? => {
+                return Ok(Chunk::default());
+            }
+            // An intact row that lacks a series was written without it.
+            Some(_) => return Err(Fault::Lost),
+            None => return Err(Fault::Damaged),
+        };
+        let bytes = row.chunks.read(self.rows(), tag)?;
+        let (&number, values) = bytes.split_first().ok_or(Fault::Damaged)?;
+        let times = self.cached(CacheKey::Timeline(gpu_hour, number), reuse, || {
+            let latest = self.cache.borrow().timeline.clone().filter(|(at, own, _)| (*at, *own) == (gpu_hour, number));
+            let times = match latest {
+                Some((.., times)) => times,
+                None => Rc::new(Timeline::decode(&row.chunks.read(self.rows(), Part::Timeline.numbered(number))?)?),
+            };
+            self.cache.borrow_mut().timeline = Some((gpu_hour, number, times.clone()));
+            Ok((times.clone(), times.at.len() * 16))
+        })?;
+        let values = integers::decode(values)?;
+        if values.len() == times.at.len() { Ok(Chunk { times, values }) } else { Err(Fault::Damaged) }
+    }
+
+    pub fn sealed_lists(&self, gpu_hour: GpuHour) -> Result<Lists> {
+        let counts = self.sealed_chunk(process_counts(gpu_hour.0), gpu_hour.1, Reuse::Once)?;
+        if counts.len() == 0 {
+            return Ok(Lists::default());
+        }
+        let row = self.hour_row(gpu_hour)?.ok_or(Fault::Damaged)?;
+        Lists::decode(counts, &row.chunks.read(self.rows(), Part::Lists.tag())?)
+    }
+
+    /// What is in memory for an hour of a series, unless that hour has expired and takes no more.
+    pub fn buffer(&self, series: SeriesId, hour: i64) -> Result<Option<&Buffer>> {
+        let buffer = self.open.get(&(series.gpu.0, hour)).filter(|buffer| buffer.has(series.metric));
+        Ok(if buffer.is_some() && self.is_expired((series.gpu.0, hour))? {
+            None
+        } else {
+            buffer.map(|buffer| &**buffer)
+        })
+    }
+
+    /// An hour of a series. Damage is noted and reads as a gap.
+    pub fn chunk(&self, series: SeriesId, hour: i64, reuse: Reuse) -> Result<Rc<Chunk>> {
+        self.cached(CacheKey::Chunk(series, hour), reuse, || {
+            let sealed = self.sealed_chunk(series, hour, reuse);
+            let mut chunk = self.tolerate(series.gpu.0, hour..=hour, sealed)?.unwrap_or_default();
+            if let Some(buffer) = self.buffer(series, hour)? {
+                let stored = chunk.len();
+                chunk.append(buffer.chunk(series.metric)?);
+                if let Some(kept) = chunk.admit(stored, self.sealed_neighbours(series, hour)?, Arrival::Live) {
+                    chunk = chunk.pick(&kept);
+                }
+                chunk.times = self.shared(series.gpu.0, hour, chunk.times);
+            }
+            let bytes = chunk.len() * if Rc::strong_count(&chunk.times) > 1 { 8 } else { 24 };
+            Ok((Rc::new(chunk), bytes))
+        })
+    }
+
+    /// An equal timeline that is already in memory, or else this one. Open hours have no numbered ones to share.
+    fn shared(&self, gpu: u32, hour: i64, times: Rc<Timeline>) -> Rc<Timeline> {
+        const FIRST_UNSTORED: u8 = 248;
+        let known = |number| {
+            self.cached(CacheKey::Timeline((gpu, hour), number), Reuse::Again, || {
+                Ok((times.clone(), times.at.len() * 16))
+            })
+        };
+        (FIRST_UNSTORED..=u8::MAX)
+            .filter_map(|number| known(number).ok())
+            .find(|known| *known == times)
+            .unwrap_or(times)
+    }
+
+    /// An hour of a GPU's process lists. Damage is noted and reads as a gap.
+    pub fn lists(&self, (gpu, hour): GpuHour, reuse: Reuse) -> Result<Rc<Lists>> {
+        self.cached(CacheKey::Lists((gpu, hour)), reuse, || {
+            let mut lists = self.tolerate(gpu, hour..=hour, self.sealed_lists((gpu, hour)))?.unwrap_or_default();
+            if let Some(buffer) = self.buffer(process_counts(gpu), hour)? {
+                let neighbours = self.sealed_neighbours(process_counts(gpu), hour)?;
+                lists = lists.joined(buffer.lists()?, neighbours, Arrival::Live);
+            }
+            let bytes = lists.size();
+            Ok((Rc::new(lists), bytes))
+        })
+    }
+
+    /// The last sample before `at`, if it is near enough to matter there.
+    pub fn last_before(&self, series: SeriesId, at: i64) -> Result<Option<Sample>> {
+        for hour in (hour_of(at) - REACH_HOURS..=hour_of(at - 1)).rev() {
+            let found = match (self.buffer(series, hour)?, self.sealed_summary(series, hour)?) {
+                (None, None) => None,
+                (None, Some(summary)) if summary.first_at >= at => None,
+                (None, Some(summary)) if summary.last.at < at => Some(summary.last),
+                _ => {
+                    let chunk = self.chunk(series, hour, Reuse::Again)?;
+                    chunk.count_before(at).checked_sub(1).map(|index| chunk.sample(index))
+                }
+            };
+            if found.is_some() {
+                return Ok(found);
+            }
+        }
+        Ok(None)
+    }
+
+    /// The time and value of the first sample from `at` on, if it is near enough to matter there.
+    pub fn first_from(&self, series: SeriesId, at: i64) -> Result<Option<(i64, i64)>> {
+        for hour in hour_of(at)..=hour_of(at - 1) + REACH_HOURS {
+            let found = match (self.buffer(series, hour)?, self.sealed_summary(series, hour)?) {
+                (None, None) => None,
+                (None, Some(summary)) if summary.last.at < at => None,
+                (None, Some(summary)) if summary.first_at >= at => Some((summary.first_at, summary.first)),
+                _ => {
+                    let chunk = self.chunk(series, hour, Reuse::Again)?;
+                    chunk.get(chunk.count_before(at)).map(|sample| (sample.at, sample.value))
+                }
+            };
+            if found.is_some() {
+                return Ok(found);
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn next_at(&self, series: SeriesId, from: i64) -> Result<Option<i64>> {
+        Ok(self.first_from(series, from)?.map(|(at, _)| at))
+    }
+
+    /// From a GPU's first sample to its last.
+    pub fn span(&self, gpu: u32) -> Result<Option<Span>> {
+        let [before, first] = self.rows().around(Table::Days, &period_key(gpu, 0))?;
+        let [last, after] = self.rows().around(Table::Days, &period_key(gpu + 1, 0))?;
+        let mut spans: Vec<Span> =
+            self.open.range((gpu, 0)..(gpu + 1, 0)).filter_map(|(_, buffer)| buffer.span()).collect();
+        let ends = [&first, &last].into_iter().flatten();
+        if ends.clone().chain(&before).chain(&after).any(|row| row.value.is_none()) {
+            spans.extend(self.days(gpu, hours_in(&ALL_TIMES))?.iter().map(|(_, day)| day.span));
+        }
+        let own = ends.filter(|row| parse_period_key(&row.key).is_ok_and(|(own, _)| own == gpu));
+        spans.extend(own.filter_map(|row| row.decode::<DayHead>().ok()).map(|day| day.span));
+        Ok(Span::over(spans.into_iter()))
+    }
+
+    /// The open hours of a GPU among `hours`.
+    pub fn open_hours(&self, gpu: u32, hours: RangeInclusive<i64>) -> impl Iterator<Item = i64> {
+        let open = self.open.range((gpu, *hours.start())..).map(|(key, _)| *key);
+        open.take_while(move |&key| key <= (gpu, *hours.end())).map(|(_, hour)| hour)
+    }
+}
+
+pub(crate) fn process_counts(gpu: u32) -> SeriesId {
+    series_of(gpu, Metric::ProcessCount)
+}
+
+pub(crate) fn series_of(gpu: u32, metric: Metric) -> SeriesId {
+    SeriesId { gpu: GpuId(gpu), metric }
+}

@@ -1,0 +1,209 @@
+//! The rows of the main file, and their keys. docs/format.md describes them, and changes with them.
+//!
+//! No type from another crate is stored, so that nothing changes the format from afar.
+
+use gpulore_model::Metric;
+use serde::{Deserialize, Serialize};
+
+use crate::codec::extras::Extras;
+use crate::codec::owner::{Owner, ProcessKey};
+use crate::codec::presence::StoredUsage;
+use crate::codec::summary::Span;
+use crate::codec::time::hour_bit;
+use crate::codec::to_bytes;
+use crate::error::{Fault, Result};
+use crate::file::rows::{Table, WriteTables};
+use crate::file::slabs::{Bundle, HEADER_TAG};
+
+pub(crate) const LISTED_KEY_BYTES: usize = 12;
+
+/// A GPU's samples in one hour.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct HourRow {
+    /// The store's age when it last gained a sample.
+    pub stored_at: i64,
+    pub chunks: Bundle,
+    pub extras: Extras,
+}
+
+impl HourRow {
+    pub const IMPORTED_TAG: u8 = 0;
+
+    /// Whether all its samples come from logs. Format 1 does not say.
+    pub fn is_imported(&self) -> bool {
+        self.extras.get::<()>(Self::IMPORTED_TAG).is_some()
+    }
+}
+
+/// A GPU's summaries for one day.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct DayRow {
+    pub stored_at: i64,
+    pub span: Span,
+    /// A bit for each hour that has, or had, samples.
+    pub hours: u32,
+    /// A bit for each of those whose samples have expired.
+    pub expired: u32,
+    pub summaries: Bundle,
+    pub minutes: Bundle,
+    pub extras: Extras,
+}
+
+impl DayRow {
+    const LOST_TAG: u8 = 0;
+
+    /// A bit for each hour of which some summaries were lost to damage.
+    pub fn lost_hours(&self) -> u32 {
+        self.extras.get(Self::LOST_TAG).unwrap_or(0)
+    }
+
+    pub fn mark_lost(&mut self, hour: i64) {
+        self.extras.set(Self::LOST_TAG, Some(self.lost_hours() | hour_bit(hour)));
+    }
+}
+
+/// How a [`DayRow`] begins, which is far quicker to read.
+#[derive(Deserialize)]
+pub(crate) struct DayHead {
+    _stored_at: i64,
+    pub span: Span,
+}
+
+/// Who was on a GPU in one hour, and what they used.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct LedgerRow {
+    pub total: StoredUsage,
+    pub nobody: StoredUsage,
+    /// Those that held most memory, and the keys of the others.
+    pub processes: Bundle,
+    /// The other processes, which a search for the largest seldom has to read.
+    pub others: Bundle,
+    pub others_peak_mib: Option<u32>,
+    pub curves: Bundle,
+    pub extras: Extras,
+}
+
+impl LedgerRow {
+    const LOST_TAG: u8 = 0;
+
+    /// Whether its processes, and perhaps its totals, were lost to damage.
+    pub fn is_lost(&self) -> bool {
+        self.extras.get::<()>(Self::LOST_TAG).is_some()
+    }
+
+    pub fn mark_lost(&mut self) {
+        self.extras.set(Self::LOST_TAG, Some(()));
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct MemoRow {
+    pub text: String,
+    extras: Extras,
+}
+
+impl MemoRow {
+    const STORED_AT_TAG: u8 = 0;
+
+    pub fn new(text: &str, stored_at: i64) -> Self {
+        let mut extras = Extras::default();
+        extras.set(Self::STORED_AT_TAG, Some(stored_at));
+        Self { text: text.into(), extras }
+    }
+
+    pub fn stored_at(&self) -> i64 {
+        self.extras.get(Self::STORED_AT_TAG).unwrap_or(0)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ProcessRow {
+    pub first_seen: i64,
+    pub last_seen: i64,
+    pub owner: Owner,
+}
+
+impl ProcessRow {
+    pub fn join(self, other: Self) -> Self {
+        let first_seen = self.first_seen.min(other.first_seen);
+        let (mut earlier, later) = if self.last_seen <= other.last_seen { (self, other) } else { (other, self) };
+        earlier.owner.update(&later.owner);
+        Self { first_seen, last_seen: later.last_seen, owner: earlier.owner }
+    }
+
+    /// Joins it with what is stored of the same process.
+    pub fn merge_into(self, tables: &mut WriteTables, gpu: u32, process: ProcessKey) -> Result<()> {
+        let key = process_key(gpu, process);
+        let known = tables.rows().get_intact::<Self>(Table::Processes, &key)?;
+        let life = known.iter().cloned().fold(self, |seen, known| known.join(seen));
+        if known.as_ref() == Some(&life) { Ok(()) } else { tables.put(Table::Processes, &key, &to_bytes(&life)) }
+    }
+}
+
+/// What a part of a bundle holds. Its tag is this number times 256, plus that of a metric or a timeline.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Part {
+    Values,
+    Timeline,
+    Lists,
+    DaySummary,
+    DayHistogram,
+    HourSummaries,
+    HourHistograms,
+    Minutes,
+    Members,
+    Presences,
+    Shares,
+    Curves,
+    OtherKeys,
+    Header = HEADER_TAG as isize >> 8,
+    SpareTimeline,
+}
+
+impl Part {
+    pub fn tag(self) -> u16 {
+        self.numbered(0)
+    }
+
+    pub fn of(self, metric: Metric) -> u16 {
+        self.numbered(metric.id())
+    }
+
+    pub fn numbered(self, number: u8) -> u16 {
+        u16::from_be_bytes([self as u8, number])
+    }
+
+    /// The numbers of the parts of this kind in `bundle`.
+    pub fn numbers_in(self, bundle: &Bundle) -> impl Iterator<Item = u8> {
+        bundle.tags().map(u16::to_be_bytes).filter(move |[kind, _]| *kind == self as u8).map(|[_, number]| number)
+    }
+}
+
+/// The key of a GPU's hour or day.
+pub(crate) fn period_key(gpu: u32, period: i64) -> [u8; 8] {
+    (u64::from(gpu) << 32 | period.clamp(0, u32::MAX.into()) as u64).to_be_bytes()
+}
+
+pub(crate) fn parse_period_key(key: &[u8]) -> Result<(u32, i64)> {
+    let key = u64::from_be_bytes(key.try_into().map_err(|_| Fault::Damaged)?);
+    Ok(((key >> 32) as u32, (key as u32).into()))
+}
+
+pub(crate) fn process_key(gpu: u32, (pid, incarnation): ProcessKey) -> [u8; 16] {
+    (u128::from(gpu) << 96 | u128::from(pid) << 64 | u128::from(incarnation)).to_be_bytes()
+}
+
+/// Of a fixed width, so that counting processes takes no parsing.
+pub(crate) fn listed_key(key: ProcessKey) -> [u8; LISTED_KEY_BYTES] {
+    let [_, _, _, _, bytes @ ..] = process_key(0, key);
+    bytes
+}
+
+pub(crate) fn parse_listed_key([a, b, c, d, incarnation @ ..]: [u8; LISTED_KEY_BYTES]) -> ProcessKey {
+    (u32::from_be_bytes([a, b, c, d]), u64::from_be_bytes(incarnation))
+}
+
+/// The byte strings in a part that has one for each of some hours, by their number in the day.
+pub(crate) fn by_hour(bytes: &[u8]) -> Result<Vec<(u8, &[u8])>> {
+    Ok(postcard::from_bytes(bytes)?)
+}
