@@ -59,6 +59,12 @@ pub enum Task {
         #[arg(long)]
         json: bool,
     },
+    /// Rebuild a damaged store from all that is readable, and keep the original beside it
+    Repair {
+        /// Print JSON instead of text
+        #[arg(long)]
+        json: bool,
+    },
     /// Let go of the driver, so that a GPU can be reset or repartitioned
     Pause {
         /// When to resume by itself, up to 7d

@@ -2,11 +2,11 @@
 
 use std::fs;
 use std::io::{Read, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{anyhow, bail};
+use anyhow::{anyhow, bail, ensure};
 use gpulore_api::{Client, Controller, Listening, Operation, Server, ServerInfo};
 use gpulore_mcp::HttpEndpoint;
 use gpulore_model::text::read_small_file;
@@ -14,7 +14,7 @@ use gpulore_model::{Clock, SystemClock};
 use gpulore_query::{Answerer, Call, Entry, Error, ErrorKind, Policy, Tools, resolve_local_times};
 use tokio::runtime::Handle;
 
-use crate::place::{Lock, Place, ShortPath};
+use crate::place::{Lock, Place, ShortPath, SocketFile};
 use crate::recorder::{Recorder, Role};
 use crate::settings::Settings;
 
@@ -22,6 +22,8 @@ const SYSTEM_SOCKET: &str = "/run/gpulore/gpulore.sock";
 /// How long a store may be held by a process that does not answer: one that is opening it, or using it alone.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 pub const RETRY: Duration = Duration::from_millis(20);
+/// How long a directory must be left alone before it is taken anew, so that a copy or a removal can finish.
+const SETTLING: Duration = Duration::from_secs(2);
 
 /// What a command talks to, in this process or another.
 pub trait Backend: Answerer + Controller {}
@@ -118,8 +120,11 @@ impl Controller for Remote {
 /// This process as a store's owner. Dropping it flushes the store and hands it on.
 pub struct Owner {
     pub recorder: Arc<Recorder>,
-    socket: Option<(PathBuf, Listening)>,
-    _lock: Lock,
+    role: Role,
+    socket: Option<(SocketFile, Listening)>,
+    lock: Lock,
+    /// While some of its files are gone: how the store's file looks, and since when it has.
+    upheaval: Option<(Option<(u64, SystemTime)>, Instant)>,
 }
 
 impl Owner {
@@ -131,25 +136,72 @@ impl Owner {
         role: Role,
         runtime: Option<&Handle>,
     ) -> anyhow::Result<Self> {
-        let mut owner =
-            Self { recorder: Arc::new(Recorder::open(settings, &place.dir, role)?), socket: None, _lock: lock };
+        let recorder = Arc::new(Recorder::open(settings, &place.dir, role)?);
+        let mut owner = Self { recorder, role, socket: None, lock, upheaval: None };
         if let Some(runtime) = runtime {
-            let (listener, _entered) = (place.listen()?, runtime.enter());
-            let listening = server(&owner.recorder).on_socket(listener, rustix::process::geteuid().as_raw())?;
-            owner.socket = Some((place.socket.clone(), listening));
+            owner.listen(place, runtime)?;
         }
         Ok(owner)
+    }
+
+    fn listen(&mut self, place: &Place, runtime: &Handle) -> anyhow::Result<()> {
+        let (listener, file) = place.listen()?;
+        let _entered = runtime.enter();
+        self.socket = Some((file, server(&self.recorder).on_socket(listener, rustix::process::geteuid().as_raw())?));
+        Ok(())
+    }
+
+    /// Takes the directory anew if it, the store, a lock or the socket has been deleted or replaced. While another
+    /// process has it, this one waits. `claim` is a `serve`'s. Returns whether there is a new recorder.
+    pub fn keep_place(
+        &mut self,
+        settings: &Settings,
+        place: &Place,
+        runtime: &Handle,
+        claim: Option<&mut Lock>,
+    ) -> anyhow::Result<bool> {
+        let has_socket = self.socket.as_ref().is_some_and(|(file, _)| file.is_in_place());
+        let has_locks = place.is_locked_by(&self.lock) && claim.as_ref().is_none_or(|claim| place.is_locked_by(claim));
+        let is_displaced = self.recorder.is_displaced();
+        if has_socket && has_locks && !is_displaced {
+            self.upheaval = None;
+            return Ok(false);
+        }
+        let version = place.store_version();
+        self.upheaval.take_if(|(earlier, _)| *earlier != version);
+        let has_settled = self.upheaval.get_or_insert((version, Instant::now())).1.elapsed() >= SETTLING;
+        if !(has_settled && claim.is_none_or(|claim| place.relock(claim)) && place.relock(&mut self.lock)) {
+            return Ok(false);
+        }
+        if is_displaced {
+            self.socket = None;
+            self.close();
+            let recorder = Arc::new(Recorder::open(settings, &place.dir, self.role)?);
+            recorder.take_over(&self.recorder);
+            self.recorder = recorder;
+        }
+        if (is_displaced || !has_socket)
+            && let Err(error) = self.listen(place, runtime)
+        {
+            // Recording goes on, and this is tried again.
+            tracing::error!("{error:#}");
+        }
+        self.upheaval = None;
+        Ok(is_displaced)
+    }
+
+    fn close(&self) {
+        if let Err(error) = self.recorder.close() {
+            tracing::error!("{error:#}");
+        }
     }
 }
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        if let Some((path, _)) = &self.socket {
-            let _ = fs::remove_file(path);
-        }
-        if let Err(error) = self.recorder.close() {
-            tracing::error!("{error:#}");
-        }
+        // Calls that are under way are served until the store has closed.
+        let _listening = self.socket.take().map(|(_removed, listening)| listening);
+        self.close();
     }
 }
 
@@ -173,20 +225,26 @@ pub enum Connection {
 
 impl Connection {
     /// Reaches the owner or, if there is none, opens the store for this command alone.
-    pub fn open(settings: &Settings) -> anyhow::Result<Self> {
-        Self::open_as(settings, Role::OneCommand)
-    }
-
     pub fn open_as(settings: &Settings, role: Role) -> anyhow::Result<Self> {
         if let Some(url) = settings.fleet.fleet_url.as_ref().filter(|_| settings.source.url.is_none()) {
             return Ok(Self::Fleet(Box::new(Recorder::of_fleet(settings, url, Role::OneCommand)?)));
         }
         let deadline = Instant::now() + PATIENCE;
         loop {
-            if let Some(remote) = Remote::find(settings, PATIENCE)? {
-                return Ok(Self::Remote(remote));
+            let refusal = match Remote::find(settings, PATIENCE) {
+                Ok(Some(remote)) => return Ok(Self::Remote(remote)),
+                found => found.err(),
+            };
+            let place = Place::of(&settings.source);
+            let only_reads = role == Role::OneCommand && !settings.source.demo;
+            if let Some(refusal) = refusal {
+                // A snapshot may have a socket that nobody listens on and that may not be written to.
+                let is_vacant = |place: &Place| place.has_a_store() && matches!(place.try_read(), Ok(Some(_)));
+                let source = &settings.source;
+                let names_a_directory = source.data_dir.is_some() && source.url.is_none() && source.socket.is_none();
+                ensure!(only_reads && names_a_directory && place.as_ref().is_ok_and(is_vacant), refusal);
             }
-            let place = Place::of(&settings.source)?;
+            let place = place?;
             if settings.source.socket.is_some()
                 && !settings.source.demo
                 && !(settings.source.data_dir.is_some() && place.has_a_store())
@@ -196,7 +254,7 @@ impl Connection {
                     place.socket.display()
                 );
             }
-            if let Some(lock) = place.try_own()? {
+            if let Some(lock) = if only_reads { place.try_read()? } else { place.try_own()? } {
                 return Ok(Self::Own(Owner::take(settings, &place, lock, role, None)?));
             }
             if Instant::now() > deadline {

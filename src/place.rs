@@ -3,15 +3,16 @@
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions, TryLockError};
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, FileTypeExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::{Context, bail};
 
 use crate::settings::{SourceSettings, machine_name};
 
-/// Held by whichever process has the store open.
+/// Held by whichever process has the store open, or shared by those that only read it.
 const OWNER_LOCK: &str = "owner.lock";
 /// Held by a `serve` from before it owns the store, which is how an owning `mcp` learns to leave.
 const SERVE_LOCK: &str = "serve.lock";
@@ -24,7 +25,34 @@ pub struct Place {
 
 /// Released when dropped, or by the kernel when its process dies.
 pub struct Lock {
-    _file: File,
+    name: &'static str,
+    /// `None` for a reader of a directory in which no lock can be made.
+    file: Option<File>,
+}
+
+/// A device and an inode, which tell a file from another that has taken its name.
+fn identity(metadata: io::Result<fs::Metadata>) -> Option<(u64, u64)> {
+    metadata.ok().map(|metadata| (metadata.dev(), metadata.ino()))
+}
+
+/// The file of a socket that this process has bound. Dropping it removes the file, unless that is another's by now.
+pub struct SocketFile {
+    path: PathBuf,
+    identity: Option<(u64, u64)>,
+}
+
+impl SocketFile {
+    pub fn is_in_place(&self) -> bool {
+        identity(fs::symlink_metadata(&self.path)) == self.identity
+    }
+}
+
+impl Drop for SocketFile {
+    fn drop(&mut self) {
+        if self.is_in_place() {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
 }
 
 impl Place {
@@ -37,12 +65,53 @@ impl Place {
     }
 
     pub fn has_a_store(&self) -> bool {
-        self.dir.join("gpulore.redb").exists()
+        self.store_version().is_some()
+    }
+
+    /// The length of the store's file and when it last changed.
+    pub fn store_version(&self) -> Option<(u64, SystemTime)> {
+        let metadata = fs::metadata(self.dir.join("gpulore.redb")).ok()?;
+        Some((metadata.len(), metadata.modified().ok()?))
+    }
+
+    pub fn no_store(&self) -> String {
+        format!("there is no gpulore.redb in {}; give the --data-dir that has it", self.dir.display())
     }
 
     /// `None` while another process owns the store. An error if that one is suspended, since waiting will not help.
     pub fn try_own(&self) -> anyhow::Result<Option<Lock>> {
-        let lock = self.try_lock(OWNER_LOCK)?;
+        self.unless_suspended(self.try_lock(OWNER_LOCK)?)
+    }
+
+    /// As `try_own`, but beside other readers, and also in a directory that cannot be written.
+    pub fn try_read(&self) -> anyhow::Result<Option<Lock>> {
+        // Or else readers who take turns would keep it out for good.
+        if self.has_a_serve() {
+            return self.unless_suspended(None);
+        }
+        let Ok(mut file) = self.open_lock(OWNER_LOCK).or_else(|_| File::open(self.dir.join(OWNER_LOCK))) else {
+            return Ok(Some(Lock { name: OWNER_LOCK, file: None }));
+        };
+        if matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)) {
+            return self.unless_suspended(None);
+        }
+        write_pid(&mut file);
+        Ok(Some(Lock { name: OWNER_LOCK, file: Some(file) }))
+    }
+
+    /// Whether `lock` still keeps others out, which it does not once its file is deleted or moved.
+    pub fn is_locked_by(&self, lock: &Lock) -> bool {
+        lock.file
+            .as_ref()
+            .is_none_or(|file| identity(file.metadata()) == identity(fs::metadata(self.dir.join(lock.name))))
+    }
+
+    /// Takes `lock` again if its file has gone. Returns whether it is held now.
+    pub fn relock(&self, lock: &mut Lock) -> bool {
+        self.is_locked_by(lock) || self.try_lock(lock.name).ok().flatten().map(|taken| *lock = taken).is_some()
+    }
+
+    fn unless_suspended(&self, lock: Option<Lock>) -> anyhow::Result<Option<Lock>> {
         match self.holder_pid(OWNER_LOCK).filter(|_| lock.is_none()).and_then(gpulore_api::suspended) {
             Some(why) => bail!(why),
             None => Ok(lock),
@@ -75,15 +144,18 @@ impl Place {
         fs::read_to_string(self.dir.join(name)).ok()?.trim().parse().ok()
     }
 
-    fn try_lock(&self, name: &str) -> anyhow::Result<Option<Lock>> {
+    fn open_lock(&self, name: &str) -> io::Result<File> {
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.dir)?;
+        OpenOptions::new().read(true).write(true).create(true).truncate(false).open(self.dir.join(name))
+    }
+
+    fn try_lock(&self, name: &'static str) -> anyhow::Result<Option<Lock>> {
         let attempt = || -> io::Result<Option<Lock>> {
-            DirBuilder::new().recursive(true).mode(0o700).create(&self.dir)?;
-            let mut file = OpenOptions::new().write(true).create(true).truncate(false).open(self.dir.join(name))?;
+            let mut file = self.open_lock(name)?;
             match file.try_lock() {
                 Ok(()) => {
-                    // Only for messages, so a full disk must not keep the store from opening.
-                    let _ = writeln!(file, "{:<10}", std::process::id());
-                    Ok(Some(Lock { _file: file }))
+                    write_pid(&mut file);
+                    Ok(Some(Lock { name, file: Some(file) }))
                 }
                 Err(TryLockError::WouldBlock) => Ok(None),
                 Err(TryLockError::Error(error)) => Err(error),
@@ -98,7 +170,7 @@ impl Place {
     }
 
     /// Binds the socket: for this user alone in the data directory, and for its group too anywhere else.
-    pub fn listen(&self) -> anyhow::Result<UnixListener> {
+    pub fn listen(&self) -> anyhow::Result<(UnixListener, SocketFile)> {
         let bind = || {
             if let Some(parent) = self.socket.parent() {
                 fs::create_dir_all(parent)?;
@@ -113,12 +185,20 @@ impl Place {
             let listener = UnixListener::bind(&path.path)?;
             let mode = if self.socket.parent() == Some(&self.dir) { 0o600 } else { 0o660 };
             fs::set_permissions(&self.socket, Permissions::from_mode(mode))?;
-            Ok(listener)
+            Ok((
+                listener,
+                SocketFile { path: self.socket.clone(), identity: identity(fs::symlink_metadata(&self.socket)) },
+            ))
         };
         bind().map_err(|error| {
             anyhow::anyhow!("cannot listen on {}: {error}; give --socket another path", self.socket.display())
         })
     }
+}
+
+/// It is only for messages, so a full disk must not keep the store from opening.
+fn write_pid(lock: &mut File) {
+    let _ = writeln!(lock, "{:<10}", std::process::id());
 }
 
 /// A way to a socket that fits the kernel's 108 bytes, however deep its folder lies.

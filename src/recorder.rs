@@ -11,10 +11,10 @@ use gpulore_collector::Collector;
 use gpulore_demo::Demo;
 use gpulore_fleet::{Fleet, FleetSettings};
 use gpulore_model::text::quoted;
-use gpulore_model::{Access, Clock, Gpu, Health, History, Live, ReadError, Snapshot, SystemClock, Window};
+use gpulore_model::{Access, Gpu, Health, History, Live, ReadError, Snapshot, SystemClock, Window};
 use gpulore_otlp::{Exporter, Exposition, Sources};
 use gpulore_query::{Answerer, Call, Engine, Entry, Error, ErrorKind, Evaluator, Recording, Tools};
-use gpulore_store::Store;
+use gpulore_store::{Mode, Options, Store};
 use parking_lot::RwLock;
 
 use crate::audit::Audit;
@@ -26,8 +26,10 @@ use crate::{import_stream, logging, place};
 pub enum Role {
     Serve,
     Mcp,
-    /// Records nothing.
+    /// Records nothing, and changes nothing.
     OneCommand,
+    /// One command that changes the store, such as an import.
+    Change,
     /// Records for the moment that `gpulore health` takes.
     HealthCheck,
 }
@@ -36,6 +38,27 @@ impl Role {
     pub fn stays(self) -> bool {
         matches!(self, Self::Serve | Self::Mcp)
     }
+
+    fn records(self) -> bool {
+        !matches!(self, Self::OneCommand | Self::Change)
+    }
+}
+
+pub fn store_options(settings: &Settings, role: Role) -> Options {
+    let recording = &settings.recording;
+    let mut options = Options::new(&recording.host_name(), Arc::new(SystemClock));
+    options.flush_interval_ms = recording.flush_interval_ms;
+    options.retention_ms = recording.retention_ms;
+    options.summary_retention_ms = recording.summary_retention_ms;
+    options.max_bytes = recording.max_bytes;
+    options.mode = match role {
+        Role::Serve | Role::Mcp => Mode::Record,
+        Role::Change => Mode::Amend,
+        // The demo catches up with the present before it answers.
+        Role::OneCommand if !settings.source.demo => Mode::Read,
+        Role::OneCommand | Role::HealthCheck => Mode::Append,
+    };
+    options
 }
 
 enum Source {
@@ -60,13 +83,10 @@ pub struct Recorder {
 
 impl Recorder {
     pub fn open(settings: &Settings, dir: &Path, role: Role) -> anyhow::Result<Self> {
-        let (recording, clock): (_, Arc<dyn Clock>) = (&settings.recording, Arc::new(SystemClock));
+        let recording = &settings.recording;
         let audit = Audit::new(settings, role)?;
-        let mut options = gpulore_store::Options::new(&recording.host_name(), clock.clone());
-        options.flush_interval_ms = recording.flush_interval_ms;
-        options.retention_ms = recording.retention_ms;
-        options.summary_retention_ms = recording.summary_retention_ms;
-        options.max_bytes = recording.max_bytes;
+        let options = store_options(settings, role);
+        let clock = options.clock.clone();
         let store = Store::open(dir, options)?;
 
         let mut engine = Engine::new(store.clone(), clock);
@@ -75,11 +95,11 @@ impl Recorder {
         engine.recording = match role {
             Role::Serve => Recording::Service { interval_ms: recording.interval_ms },
             Role::Mcp => Recording::Session { interval_ms: recording.interval_ms },
-            Role::OneCommand | Role::HealthCheck => Recording::Off,
+            Role::OneCommand | Role::Change | Role::HealthCheck => Recording::Off,
         };
         let source = start_source(settings, role, &store, &mut engine)?;
         engine.host_name = Some(recording.host_name());
-        if role != Role::OneCommand {
+        if role.records() {
             let evaluator = Arc::new(Evaluator::new(engine.machine(&Access::default()), store.clone()));
             engine.health.push(evaluator.clone());
             engine.evaluator = Some(evaluator);
@@ -172,6 +192,18 @@ impl Recorder {
         self.store.iter().try_for_each(|store| store.close()).context("the newest samples could not be stored")
     }
 
+    /// Whether its store has been deleted, moved or replaced.
+    pub fn is_displaced(&self) -> bool {
+        self.store.as_ref().is_some_and(|store| store.is_displaced())
+    }
+
+    /// Takes the samples that a closed recorder could not store.
+    pub fn take_over(&self, displaced: &Self) {
+        if let Some((store, displaced)) = self.store.as_ref().zip(displaced.store.as_ref()) {
+            store.take_over(displaced);
+        }
+    }
+
     fn collector(&self) -> Result<&Collector, Error> {
         match &self.source {
             Source::Gpus(collector) => Ok(collector),
@@ -212,7 +244,7 @@ fn inventory(history: &dyn History) -> Result<Vec<Gpu>, ReadError> {
 fn start_source(settings: &Settings, role: Role, store: &Arc<Store>, engine: &mut Engine) -> anyhow::Result<Source> {
     let (recording, clock) = (&settings.recording, engine.clock.clone());
     if settings.source.demo {
-        let mut import = store.import()?;
+        let mut import = store.import()?.backfill();
         let recorded_until = store.reader()?.extent()?.newest_sample_at;
         Demo::backfill(recorded_until, clock.now(), &mut |record| import.add(record).map_err(std::io::Error::other))?;
         import.publish()?;
@@ -231,7 +263,7 @@ fn start_source(settings: &Settings, role: Role, store: &Arc<Store>, engine: &mu
         pod_log_dir: recording.pod_log_dir.clone(),
         access: engine.policy.access.clone(),
     };
-    if role == Role::OneCommand {
+    if !role.records() {
         engine.live = Arc::new(OnDemand(LazyLock::new(move || Collector::read_once(collector_settings, known, clock))));
         return Ok(Source::None);
     }
@@ -278,8 +310,16 @@ impl Controller for Recorder {
         let argument = |name: &str| call.arguments.get(name).and_then(|value| value.as_str()).unwrap_or_default();
         self.audit.operation(operation, call, || match operation {
             Operation::Export => self.engine.export(call, output),
+            // A backup's reply is the file itself, so its caller asks afterwards what that lacks.
+            Operation::Check if argument("of") == "backup" => {
+                serde_json::to_writer(output, &store.backup_losses()).map_err(Error::failed)
+            }
             Operation::Check => {
-                serde_json::to_writer(output, &store.check().map_err(Error::failed)?).map_err(Error::failed)
+                let report = store.check_within(&call.deadline).map_err(Error::failed)?;
+                serde_json::to_writer(output, &report).map_err(Error::failed)
+            }
+            Operation::Repair => {
+                serde_json::to_writer(output, &store.repair(&|_| {}).map_err(Error::failed)?).map_err(Error::failed)
             }
             Operation::Backup => store.backup(output).map(drop).map_err(Error::failed),
             Operation::Import => {

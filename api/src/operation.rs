@@ -13,11 +13,12 @@ pub enum Operation {
     Pause,
     Resume,
     Forget,
+    Repair,
 }
 
 impl Operation {
-    pub(crate) const ALL: [Self; 7] =
-        [Self::Export, Self::Check, Self::Import, Self::Backup, Self::Pause, Self::Resume, Self::Forget];
+    pub(crate) const ALL: [Self; 8] =
+        [Self::Export, Self::Check, Self::Import, Self::Backup, Self::Pause, Self::Resume, Self::Forget, Self::Repair];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -28,6 +29,7 @@ impl Operation {
             Self::Pause => "pause",
             Self::Resume => "resume",
             Self::Forget => "forget",
+            Self::Repair => "repair",
         }
     }
 

@@ -16,7 +16,7 @@ pub fn run(settings: &Settings, asked: Asked) -> anyhow::Result<i32> {
     let Asked { question, arguments, format, exit_code } = asked;
     let call = Call::new(arguments, Transport::Cli);
     let ask = || -> anyhow::Result<Result<String, Error>> {
-        Ok(match super::connect(settings)? {
+        Ok(match super::connect(settings, Role::OneCommand)? {
             Connection::Remote(remote) => Audit::new(settings, Role::OneCommand)?
                 .question(question, &call, || gpulore_query::Answerer::ask(&remote, question, &call)),
             own => own.backend().ask(question, &call),

@@ -14,6 +14,7 @@ use crate::audit::as_inert_json;
 use crate::cli::ImportArguments;
 use crate::import_report;
 use crate::import_stream::Sender;
+use crate::recorder::Role;
 use crate::settings::Settings;
 
 pub fn run(settings: &Settings, arguments: ImportArguments, as_json: bool) -> anyhow::Result<()> {
@@ -54,7 +55,7 @@ fn progress(bytes: Option<u64>, doing: &'static str) -> anyhow::Result<ProgressB
 }
 
 fn store(settings: &Settings, log: LogImport) -> anyhow::Result<(LogReport, u64)> {
-    let (connection, (records, pipe), mut reply) = (super::connect(settings)?, io::pipe()?, Vec::new());
+    let (connection, (records, pipe), mut reply) = (super::connect(settings, Role::Change)?, io::pipe()?, Vec::new());
     let sending = std::thread::spawn(move || {
         let mut sender = Sender::new(pipe)?;
         let report = log.finish(&mut |record| sender.send(&record))?;

@@ -1,7 +1,11 @@
 //! `export`, `backup`, `check`, `pause`, `resume` and `forget`.
 
-use std::io::{self, BufWriter, Write};
+use std::fs::{File, Permissions};
+use std::io::{self, BufWriter, Seek, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use bytesize::ByteSize;
@@ -9,12 +13,51 @@ use gpulore_api::Operation;
 use gpulore_model::text::inert;
 use gpulore_model::time::format_duration_ms;
 use gpulore_query::{Arguments, Call, Transport};
+use rustix::fs::{AtFlags, CWD};
 use serde_json::Value;
 
 use super::{connect, print};
-use crate::owner::{PATIENCE, Remote};
+use crate::owner::{Connection, PATIENCE, Remote};
 use crate::place::Place;
+use crate::recorder::Role;
 use crate::settings::Settings;
+
+/// How long a `serve` that is starting waits for a command that reads the store by itself.
+const SERVE_WAITS: Duration = Duration::from_secs(10);
+
+fn connect_for(settings: &Settings, operation: Operation) -> anyhow::Result<Connection> {
+    // A mistyped path would otherwise pass for a sound and empty store.
+    let place = Place::of(&settings.source)?;
+    if matches!(operation, Operation::Backup | Operation::Check) && !settings.source.demo && !place.has_a_store() {
+        ensure!(Remote::find(settings, PATIENCE)?.is_some(), place.no_store());
+    }
+    let role = if operation == Operation::Forget { Role::Change } else { Role::OneCommand };
+    let connection = connect(settings, role)?;
+    if matches!(connection, Connection::Own(_)) && role == Role::OneCommand {
+        std::thread::Builder::new().name("yield".into()).spawn(move || make_way_for_a_serve(&place))?;
+    }
+    Ok(connection)
+}
+
+/// Ends this process, which may be stuck on a pipe that nobody reads, rather than keep a `serve` from recording.
+fn make_way_for_a_serve(place: &Place) {
+    let mut last_alone = Instant::now();
+    while last_alone.elapsed() < SERVE_WAITS {
+        std::thread::sleep(SERVE_WAITS / 20);
+        last_alone = if place.has_a_serve() { last_alone } else { Instant::now() };
+    }
+    let _ = writeln!(io::stderr(), "gpulore: stopped, since `gpulore serve` needs the store; run this command again");
+    std::process::exit(1);
+}
+
+fn call(
+    connection: &Connection,
+    operation: Operation,
+    arguments: Arguments,
+    output: &mut dyn Write,
+) -> anyhow::Result<()> {
+    Ok(connection.backend().perform(operation, &Call::new(arguments, Transport::Cli), Box::new(io::empty()), output)?)
+}
 
 fn perform(
     settings: &Settings,
@@ -22,18 +65,13 @@ fn perform(
     arguments: Arguments,
     output: &mut dyn Write,
 ) -> anyhow::Result<()> {
-    // Opening would make an empty store, and a mistyped path would then pass for a sound one.
-    let place = Place::of(&settings.source)?;
-    if matches!(operation, Operation::Backup | Operation::Check) && !settings.source.demo && !place.has_a_store() {
-        let has_an_owner = Remote::find(settings, PATIENCE)?.is_some();
-        ensure!(has_an_owner, "there is no gpulore.redb in {}; give the --data-dir that has it", place.dir.display());
-    }
-    Ok(connect(settings)?.backend().perform(
-        operation,
-        &Call::new(arguments, Transport::Cli),
-        Box::new(io::empty()),
-        output,
-    )?)
+    call(&connect_for(settings, operation)?, operation, arguments, output)
+}
+
+/// A line for each of a list of losses.
+pub fn loss_lines(losses: &Value) -> Vec<String> {
+    let messages = losses.as_array().into_iter().flatten().filter_map(|loss| loss["message"].as_str());
+    messages.map(|message| format!("lost: {}", inert(message))).collect()
 }
 
 fn argument(name: &str, value: impl ToString) -> Arguments {
@@ -69,10 +107,37 @@ pub fn export(settings: &Settings, arguments: Arguments) -> anyhow::Result<()> {
     if stdout.is_closed { Ok(()) } else { done }
 }
 
+/// Writes the copy, and names what damage has kept out of it.
+fn copy_store(settings: &Settings, output: &mut dyn Write) -> anyhow::Result<()> {
+    let connection = connect_for(settings, Operation::Backup)?;
+    call(&connection, Operation::Backup, Arguments::new(), output)?;
+    let mut json = Vec::new();
+    call(&connection, Operation::Check, argument("of", "backup"), &mut json)?;
+    let lines = loss_lines(&serde_json::from_slice(&json)?);
+    let _ =
+        io::stderr().write_all(lines.iter().map(|line| format!("gpulore: {line}\n")).collect::<String>().as_bytes());
+    Ok(output.flush()?)
+}
+
+/// Gives a file that has no name the name `path`, unless another file has that.
+fn give_name(file: &mut File, folder: &Path, path: &Path) -> io::Result<()> {
+    file.set_permissions(Permissions::from_mode(0o600))?;
+    file.sync_all()?;
+    let unnamed = format!("/proc/self/fd/{}", file.as_raw_fd());
+    if rustix::fs::linkat(CWD, unnamed, CWD, path, AtFlags::SYMLINK_FOLLOW).is_err() {
+        // NFS, for one, cannot link such a file.
+        let mut named = tempfile::NamedTempFile::new_in(folder)?;
+        file.rewind()?;
+        io::copy(file, &mut named)?;
+        named.as_file().sync_all()?;
+        named.persist_noclobber(path)?;
+    }
+    Ok(())
+}
+
 pub fn backup(settings: &Settings, path: &Path) -> anyhow::Result<()> {
     if path == Path::new("-") {
-        perform(settings, Operation::Backup, Arguments::new(), &mut io::stdout())?;
-        return Ok(io::stdout().flush()?);
+        return copy_store(settings, &mut io::stdout());
     }
     ensure!(
         !path.exists(),
@@ -80,12 +145,12 @@ pub fn backup(settings: &Settings, path: &Path) -> anyhow::Result<()> {
         path.display()
     );
     let cannot_write = || format!("cannot write {}", path.display());
-    // It gets its name only when it is whole.
+    // It has no name until it is whole, so nothing is left of it if this process is ended.
     let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let mut copy = tempfile::NamedTempFile::new_in(folder).with_context(cannot_write)?;
-    perform(settings, Operation::Backup, Arguments::new(), &mut copy)?;
-    copy.as_file().sync_all().with_context(cannot_write)?;
-    let bytes = copy.persist_noclobber(path).with_context(cannot_write)?.metadata()?.len();
+    let mut copy = tempfile::tempfile_in(folder).with_context(cannot_write)?;
+    copy_store(settings, &mut copy)?;
+    give_name(&mut copy, folder, path).with_context(cannot_write)?;
+    let bytes = copy.metadata()?.len();
     print(&format!(
         "Wrote {} to {}. To restore it, make it the gpulore.redb of an empty data directory.\n",
         ByteSize(bytes),
@@ -108,7 +173,7 @@ pub fn check(settings: &Settings, as_json: bool) -> anyhow::Result<()> {
     }
     ensure!(
         damaged.is_empty(),
-        "the store is damaged in {} places; the rest still answers, and a backup brings them back",
+        "the store is damaged in {} places; the rest still answers, and `gpulore repair` saves all that is readable",
         damaged.len()
     );
     Ok(())

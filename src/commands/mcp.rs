@@ -103,7 +103,11 @@ impl Session {
         if place.as_ref().is_ok_and(Place::has_a_serve) {
             *ownership = None;
         }
-        if let Some(owner) = ownership.as_ref() {
+        if let Some((owner, place)) = ownership.as_mut().zip(place.as_ref().ok()) {
+            if let Err(error) = owner.keep_place(&self.settings, place, &self.runtime, None) {
+                *ownership = None;
+                return Err(error);
+            }
             return Ok(Some(Reached::Own(owner.recorder.clone())));
         }
         drop(ownership);

@@ -5,6 +5,7 @@ mod health;
 mod import;
 mod maintain;
 mod mcp;
+mod repair;
 mod serve;
 
 use std::io::{self, Write};
@@ -18,6 +19,7 @@ use tracing::Level;
 use crate::cli::{self, Invocation, Recorder, Task};
 use crate::logging;
 use crate::owner::Connection;
+use crate::recorder::Role;
 use crate::settings::Settings;
 
 /// Gives the exit status.
@@ -48,6 +50,7 @@ fn run_task(settings: Settings, task: Task) -> anyhow::Result<i32> {
         Task::Export(arguments) => maintain::export(&settings, arguments.0)?,
         Task::Backup { file } => maintain::backup(&settings, &file)?,
         Task::Check { json } => maintain::check(&settings, json)?,
+        Task::Repair { json } => repair::run(&settings, json)?,
         Task::Pause { for_ms } => maintain::pause(&settings, for_ms)?,
         Task::Resume => maintain::resume(&settings)?,
         Task::Forget { uuid, links } => maintain::forget(&settings, &uuid, links)?,
@@ -55,14 +58,16 @@ fn run_task(settings: Settings, task: Task) -> anyhow::Result<i32> {
     Ok(0)
 }
 
-fn connect(settings: &Settings) -> anyhow::Result<Connection> {
-    let (connection, recording) = (Connection::open(settings)?, &settings.recording);
-    let changes_limits =
-        recording.retention_ms.or(recording.summary_retention_ms).is_some() || recording.max_bytes.is_some();
-    if changes_limits && matches!(connection, Connection::Remote(_)) {
-        logging::write_line(
-            "gpulore: retention and size stay as they are, since only the store's owner can change them",
-        );
+fn connect(settings: &Settings, role: Role) -> anyhow::Result<Connection> {
+    let connection = Connection::open_as(settings, role)?;
+    let recording = &settings.recording;
+    if recording.retention_ms.or(recording.summary_retention_ms).is_some() || recording.max_bytes.is_some() {
+        logging::write_line(match connection {
+            Connection::Own(_) if role == Role::Change => {
+                "gpulore: this command can raise a store's retention and size, but only `serve` and `mcp` lower them"
+            }
+            _ => "gpulore: retention and size stay as they are; give their flags to `serve` or `mcp`",
+        });
     }
     Ok(connection)
 }

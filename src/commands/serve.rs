@@ -14,6 +14,9 @@ use crate::place::{Lock, Place};
 use crate::recorder::{Recorder, Role};
 use crate::settings::{NetworkSettings, Settings};
 
+/// How soon a deleted or replaced data directory is noticed.
+const WATCH_EVERY: Duration = Duration::from_millis(500);
+
 pub fn run(settings: &Settings, network: NetworkSettings) -> anyhow::Result<()> {
     let NetworkSettings { listen, insecure_no_auth, tls_cert, tls_key, allowed_hosts } = network;
     let guard = Guard { tokens: settings.source.tokens()?, allowed_hosts };
@@ -24,11 +27,11 @@ pub fn run(settings: &Settings, network: NetworkSettings) -> anyhow::Result<()> 
         );
         return Err(Error::bad_argument(why).into());
     }
-    let tls = tls_cert
-        .zip(tls_key)
-        .map(|(certificate, key)| Tls::load(&certificate, &key))
-        .transpose()
-        .map_err(|why| anyhow!(why))?;
+    let tls_files = tls_cert.zip(tls_key);
+    let load_tls = || {
+        tls_files.as_ref().map(|(certificate, key)| Tls::load(certificate, key)).transpose().map_err(|why| anyhow!(why))
+    };
+    let tls = load_tls()?;
     gpulore_otlp::Exporter::check_env().map_err(Error::bad_argument)?;
     let runtime = super::start_runtime()?;
     let stop = runtime.block_on(async {
@@ -42,13 +45,15 @@ pub fn run(settings: &Settings, network: NetworkSettings) -> anyhow::Result<()> 
         TcpListener::bind(listen)
             .map_err(|error| anyhow!("cannot listen on {listen}: {error}; give --listen another address"))
     };
-    let (listener, recorder, _claim, _owner);
+    let listener;
+    let mut recorder;
+    let mut owned = None;
     if let Some(url) = &settings.fleet.fleet_url {
         listener = bind()?;
         recorder = Arc::new(Recorder::of_fleet(settings, url, Role::Serve)?);
     } else {
         let place = Place::of(&settings.source)?;
-        _claim = claim(&place)?;
+        let claim = claim(&place)?;
         listener = bind()?;
         let lock = wait_for(PATIENCE, || place.try_own())?.ok_or_else(|| anyhow!(owner::silent_owner(&place)))?;
         let owner = Owner::take(settings, &place, lock, Role::Serve, Some(runtime.handle()))?;
@@ -58,17 +63,28 @@ pub fn run(settings: &Settings, network: NetworkSettings) -> anyhow::Result<()> 
             place.dir.display()
         );
         recorder = owner.recorder.clone();
-        _owner = owner;
+        owned = Some((owner, claim, place));
     }
     if is_exposed && guard.tokens.is_some() && tls.is_none() {
         tracing::warn!("tokens cross the network in the clear; give --tls-cert and --tls-key");
     }
     tracing::info!("serving on {}://{}", if tls.is_some() { "https" } else { "http" }, listener.local_addr()?);
-    runtime.block_on(async {
-        let _listening = owner::server(&recorder).on_tcp(listener, guard, tls)?;
-        stop.await;
-        anyhow::Ok(())
-    })?;
+    let serve = |recorder: &Arc<Recorder>, tls| {
+        let _entered = runtime.enter();
+        anyhow::Ok(owner::server(recorder).on_tcp(listener.try_clone()?, guard.clone(), tls)?)
+    };
+    let mut listening = serve(&recorder, tls)?;
+    let mut stop = std::pin::pin!(stop);
+    while runtime.block_on(async { tokio::time::timeout(WATCH_EVERY, &mut stop).await.is_err() }) {
+        if let Some((owner, claim, place)) = &mut owned
+            && owner.keep_place(settings, place, runtime.handle(), Some(claim))?
+        {
+            recorder = owner.recorder.clone();
+            listening = serve(&recorder, load_tls()?)?;
+        }
+    }
+    drop(listening);
+    drop(listener);
     recorder.close()
 }
 

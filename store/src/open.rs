@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use gpulore_model::{Timestamp, Window};
+use gpulore_model::{Cause, Timestamp, Window};
 use parking_lot::Mutex;
 
 use crate::age::{Age, AgeClock, AgeMark};
@@ -123,7 +123,7 @@ fn report_damaged_journal(shared: &Shared, whole_until: Timestamp, kept_as: &str
     let what = format!(
         "The journal was damaged, so samples from {whole_until} up to the last crash may be missing; {remedy}."
     );
-    shared.report_gap(Window::new(whole_until.min(now), now), "damaged_journal", what, true);
+    shared.report_gap(Window::new(whole_until.min(now), now), Cause::DamagedJournal, what, true);
 }
 
 struct Opening<'a> {
@@ -141,6 +141,7 @@ impl Opening<'_> {
         let may_repair = self.progress.is_some() || matches!(self.options.mode, Mode::Record | Mode::Read);
         let repair = match writer.open().and_then(|()| self.load(&writer)) {
             Ok((state, true)) => return Ok((state, true, None)),
+            Ok((_, false)) if self.options.mode == Mode::Append => None,
             Ok((_, false)) => self.repair(&mut writer, Fault::Damaged).ok(),
             // Another program's sound database.
             Err(Fault::Foreign) if writer.pages_are_intact()? => return Err(Fault::Foreign),

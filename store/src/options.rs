@@ -21,6 +21,8 @@ pub enum Mode {
     Record,
     /// As `Write`, but the retention and the cap can only be raised.
     Amend,
+    /// For a moment's records: no limit changes, and a damaged file is neither written to nor repaired.
+    Append,
     /// Nothing in the directory changes, so it may be read-only or absent. Past damage, all that is readable answers.
     Read,
 }
@@ -59,7 +61,7 @@ impl Options {
     pub(crate) fn limits(&self, saved: Limits) -> Limits {
         fn choose<T: Ord + Copy>(mode: Mode, given: Option<T>, saved: T) -> T {
             match (mode, given) {
-                (Mode::Read, _) | (_, None) => saved,
+                (Mode::Read | Mode::Append, _) | (_, None) => saved,
                 (Mode::Amend, Some(given)) => given.max(saved),
                 (Mode::Write | Mode::Record, Some(given)) => given,
             }

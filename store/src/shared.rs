@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use gpulore_model::time::SECOND_MS;
-use gpulore_model::{Event, EventKind, Severity, Window};
+use gpulore_model::{Cause, Event, EventKind, Severity, Window};
 use parking_lot::Mutex;
 
 use crate::age::AgeClock;
@@ -85,8 +85,8 @@ impl Shared {
     }
 
     /// Says in `status` and in a lasting event that some of `times` is missing.
-    pub fn report_gap(&self, times: Window, cause: &str, what: String, spoils_answers: bool) {
-        let event = Event::new(times.start, EventKind::Gap, Severity::Warning, &what).because(cause);
+    pub fn report_gap(&self, times: Window, cause: Cause, what: String, spoils_answers: bool) {
+        let event = Event::new(times.start, EventKind::Gap, Severity::Warning, &what).caused_by(cause);
         let age_ms = self.age_ms();
         self.head.lock().add_event(EventRow::new(None, Event { ended_at: Some(times.end), ..event }, age_ms));
         self.condition.lock().add_notice(what, spoils_answers, age_ms);
@@ -156,7 +156,7 @@ impl Shared {
         let unrecorded = self.head.lock().end_seal(begun.filter(|_| sealed.is_ok()));
         if let Some(times) = unrecorded {
             let what = "The store could not be written and memory was full, so new samples were dropped.";
-            self.report_gap(times, "store_full", what.into(), false);
+            self.report_gap(times, Cause::StoreFull, what.into(), false);
         }
         let sealed = sealed.map_err(|fault| self.error(fault));
         self.condition.lock().sealing.note(&sealed);
@@ -178,7 +178,9 @@ impl Shared {
     /// Makes all of `change` durable or none of it, in a main file that is repaired first if it has to be.
     pub fn commit<T>(&self, writer: &mut Writer, change: impl Fn(&mut WriteTables, &Meta) -> Result<T>) -> Result<T> {
         let attempt = |writer: &mut Writer| {
-            self.repair_if_suspect(writer);
+            if !self.repair_if_suspect(writer) && self.options.mode == Mode::Append {
+                return Err(Fault::Damaged);
+            }
             self.stamp(&mut writer.meta);
             writer.commit(&change).inspect_err(|fault| self.suspect(fault))
         };
@@ -200,23 +202,26 @@ impl Shared {
         self.is_suspect.fetch_or(fault.may_be_damage(), Ordering::SeqCst);
     }
 
-    /// If the repair fails, as for want of room, the store goes on with the file that it has.
-    pub fn repair_if_suspect(&self, writer: &mut Writer) {
+    /// Returns false if the main file is known to be damaged still. If a repair fails, as for want of room, the store
+    /// goes on with the file that it has.
+    pub fn repair_if_suspect(&self, writer: &mut Writer) -> bool {
         let now = self.options.clock.awake();
         if self.is_read_only() || !self.backoff.lock().allows(now) || !self.is_suspect.swap(false, Ordering::SeqCst) {
-            return;
+            return true;
         }
         let tables_are_whole = || intact(self.main.read().and_then(|tables| tables.are_whole()));
         let is_sound = || Ok::<_, Fault>(writer.pages_are_intact()? && tables_are_whole()? == Some(true));
         if self.main.is_displaced() || is_sound().unwrap_or(true) {
-            return;
+            return true;
         }
-        self.backoff.lock().note_attempt(now);
-        if let Err(fault) = self.rebuild(writer, &|_| {}) {
-            self.is_suspect.store(true, Ordering::SeqCst);
+        if self.options.mode != Mode::Append {
+            self.backoff.lock().note_attempt(now);
+            let Err(fault) = self.rebuild(writer, &|_| {}) else { return true };
             let what = format!("The store is damaged, and could not be rebuilt: {}.", self.error(fault));
             self.condition.lock().add_notice(what, false, self.age_ms());
         }
+        self.is_suspect.store(true, Ordering::SeqCst);
+        false
     }
 
     /// Replaces the main file with a sound one. A store that is only read gets a substitute instead.

@@ -5,8 +5,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use gpulore_model::{
-    Deadline, Episode, FindingLog, Health, History, Memos, ReadError, Reader, Record, Severity, Sink, SourceHealth,
-    Window,
+    Cause, Deadline, Episode, FindingLog, Health, History, Memos, ReadError, Reader, Record, Severity, Sink,
+    SourceHealth, Window,
 };
 
 use crate::background::Background;
@@ -150,7 +150,7 @@ impl Store {
             let now = shared.options.clock.now();
             let what = "The data directory or its store was deleted or replaced while recording. Recording goes on in \
                 the store that is there now, with the hour that was open.";
-            shared.report_gap(Window::new(now, now), "store_replaced", what.into(), false);
+            shared.report_gap(Window::new(now, now), Cause::StoreReplaced, what.into(), false);
             self.background.hurry();
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpulore_model::time::HOUR_MS;
-use gpulore_model::{Event, EventKind, Metric, Severity, Timestamp};
+use gpulore_model::{Cause, Event, EventKind, Metric, Severity, Timestamp};
 use serde::Serialize;
 
 use crate::codec::buffer::GpuHour;
@@ -34,7 +34,7 @@ impl Loss {
     /// A gap of the hours concerned, or else of the moment at which it was found.
     pub(crate) fn event(&self, now: Timestamp) -> Event {
         let event = Event::new(self.start.unwrap_or(now), EventKind::Gap, Severity::Warning, &self.message);
-        Event { ended_at: Some(self.end.unwrap_or(now)), ..event.because("damage") }
+        Event { ended_at: Some(self.end.unwrap_or(now)), ..event.caused_by(Cause::Damage) }
     }
 }
 

@@ -199,5 +199,5 @@ fn what_a_full_memory_drops_is_counted_and_leaves_a_gap_event() {
     rig.disk.fail_after(None);
     rig.store.shared.seal(|hour| hour < T0.0 / HOUR_MS + hours / 4).unwrap();
     let [gap] = &rig.events(Window::ALL, &[])[..] else { panic!() };
-    assert_eq!((gap.reason.as_deref(), gap.at), (Some("store_full"), T0 + (hours - 3) * HOUR_MS));
+    assert_eq!((gap.cause(), gap.at), (Some(Cause::StoreFull), T0 + (hours - 3) * HOUR_MS));
 }

@@ -113,8 +113,8 @@ fn recording_into_a_day_whose_summaries_are_damaged_makes_them_afresh() {
     assert!(rig.store.check().unwrap().damaged.iter().all(|named| !named.contains("summaries")));
 }
 
-fn gaps(rig: &Rig) -> Vec<Option<String>> {
-    rig.events(Window::ALL, &[EventKind::Gap]).into_iter().map(|gap| gap.reason).collect()
+fn gaps(rig: &Rig) -> Vec<Option<Cause>> {
+    rig.events(Window::ALL, &[EventKind::Gap]).iter().map(Event::cause).collect()
 }
 
 #[test]
@@ -132,10 +132,10 @@ fn a_damaged_or_empty_journal_is_set_aside_and_leaves_a_lasting_gap() {
         for mode in [Mode::Read, Mode::Read, Mode::Record] {
             rig = Rig::on(disk.clone(), rig.clock, |options| options.mode = mode).unwrap();
             assert!(rig.store.check().unwrap().damaged[0].contains("journal") && !rig.store.sources()[0].ok);
-            assert_eq!(gaps(&rig), [Some("damaged_journal".to_owned())]);
+            assert_eq!(gaps(&rig), [Some(Cause::DamagedJournal)]);
         }
         rig.crash();
-        assert_eq!((rig.samples(UTILIZATION).len(), gaps(&rig)), (1, vec![Some("damaged_journal".to_owned())]));
+        assert_eq!((rig.samples(UTILIZATION).len(), gaps(&rig)), (1, vec![Some(Cause::DamagedJournal)]));
         assert_eq!(
             ["gpulore.journal.rejected", "gpulore.journal.rejected.2"].map(|name| disk.file(name)),
             [Some(vec![1]), Some(journal)]
@@ -177,7 +177,7 @@ fn a_recorder_sets_a_ruined_file_aside_and_goes_on_with_its_journal() {
         let mut rig = Rig::on(disk, rig.clock.clone(), |options| options.mode = Mode::Record).unwrap();
         assert!(rig.store.sources()[0].detail.contains("gpulore.redb.damaged") && rig.store.not_ready().is_none());
         rig.restart();
-        assert_eq!((rig.samples(UTILIZATION).len(), gaps(&rig)), (5, vec![Some("damage".to_owned())]));
+        assert_eq!((rig.samples(UTILIZATION).len(), gaps(&rig)), (5, vec![Some(Cause::Damage)]));
         assert_eq!(rig.disk.file("gpulore.redb.damaged"), Some(ruined));
     }
 }
@@ -217,7 +217,7 @@ fn a_displaced_store_touches_nothing_and_hands_its_open_hour_on() {
     assert!(journal.is_some() && first.disk.file("gpulore.journal") == journal);
     second.store.take_over(&first.store);
     second.restart();
-    assert_eq!((second.samples(UTILIZATION).len(), gaps(&second)), (15, vec![Some("store_replaced".to_owned())]));
+    assert_eq!((second.samples(UTILIZATION).len(), gaps(&second)), (15, vec![Some(Cause::StoreReplaced)]));
 }
 
 #[test]

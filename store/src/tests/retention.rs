@@ -151,9 +151,13 @@ fn a_lowered_cap_shrinks_the_file() {
 #[test]
 fn only_a_recorder_can_lower_a_limit_and_a_question_changes_none() {
     let mut rig = Rig::new();
-    for (mode, days, expected) in
-        [(Mode::Read, 50, 30), (Mode::Amend, 1, 30), (Mode::Amend, 40, 40), (Mode::Record, 2, 2)]
-    {
+    for (mode, days, expected) in [
+        (Mode::Read, 50, 30),
+        (Mode::Append, 50, 30),
+        (Mode::Amend, 1, 30),
+        (Mode::Amend, 40, 40),
+        (Mode::Record, 2, 2),
+    ] {
         rig.store.close().unwrap();
         let set = |options: &mut Options| (options.mode, options.retention_ms) = (mode, Some(days * DAY_MS));
         rig = Rig::on(rig.disk, rig.clock, set).unwrap();
