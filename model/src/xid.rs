@@ -54,6 +54,7 @@ pub fn recovery_action(number: u32) -> (Action, &'static str) {
         2 => (Reboot, "the driver asks for a reboot of the machine"),
         3 => (ResetGpu, "the driver asks that all traffic between GPUs be stopped, and may then ask for a reset"),
         4 => (ResetGpu, "the driver asks that the GPU be drained of jobs, and then reset"),
+        5 => (Inspect, "the driver asks that the IMEX domain, which shares memory between machines, be recovered"),
         _ => (Inspect, "the driver asks for a recovery that gpulore does not know; nvidia-smi -q names it"),
     }
 }
@@ -75,7 +76,7 @@ fn by_number(code: u32) -> (Cause, Action, &'static str) {
         48 | 171 | 172 => (Hardware, ResetGpu, "memory had an error that ECC could not correct"),
         54 => (Hardware, Inspect, "the board's extra power cable is not connected"),
         56 => (Hardware, Watch, "the display engine had an error"),
-        57 | 58 => (Hardware, Inspect, "the memory interface is unstable"),
+        57 | 58 => (Hardware, Watch, "the memory interface reported an error"),
         60 => (Application, RestartJob, "the GPU's security engine failed on a job's work"),
         61 => (Hardware, Watch, "one of the GPU's controllers reported a warning"),
         62 | 169 => (Hardware, ResetGpu, "one of the GPU's controllers has halted"),
@@ -125,12 +126,14 @@ fn by_number(code: u32) -> (Cause, Action, &'static str) {
 /// A process's name comes before the driver's own words and may imitate them, so the last match counts.
 fn by_line(code: u32, line: &str) -> Option<(Action, &'static str)> {
     match code {
-        74 | 144..=150 => Some(match is_fatal(line)? {
+        74 if has_only_harmless_bits(line)? => Some((Action::None, "an NVLink reported an error that can be ignored")),
+        144..=150 => Some(match is_fatal(line)? {
             true => (ResetGpu, "an NVLink had a fatal error; have the link checked if it fails again"),
             false => (Action::None, "an NVLink had an error that was not fatal"),
         }),
-        94 if asks_for_reset(line)? => Some((ResetGpu, "a memory error hit one job, and the driver asks for a reset")),
-        95 if !asks_for_reset(line)? => {
+        // A reset that can wait shows in the driver's recovery action when it is due.
+        94 if flag(line, " RST: ")? => Some((ResetGpu, "a memory error hit one job, and the driver asks for a reset")),
+        95 if !flag(line, " RST: ")? && flag(line, " D-RST: ") != Some(true) => {
             Some((RestartJob, "a memory error was not contained, but the driver says that no reset is needed"))
         }
         154 => {
@@ -142,7 +145,18 @@ fn by_line(code: u32, line: &str) -> Option<(Action, &'static str)> {
     }
 }
 
-/// `RLW_RXPIPE Nonfatal XC0 i0 Link 03`, or `NVLink: fatal error detected on link 4`.
+/// `NVLink: fatal error detected on link 4(0x40000001, 0x0, 0x0, 0x0, 0x0, 0x0, 0x0)`. NVIDIA's catalogue says to
+/// ignore bits 0, 23 and 30 of the first register.
+fn has_only_harmless_bits(line: &str) -> Option<bool> {
+    const HARMLESS: u32 = 1 | 1 << 23 | 1 << 30;
+    let registers = line.rsplit_once('(')?.1.split_once(')')?.0.split(',');
+    let bits = registers.map(|hex| u32::from_str_radix(hex.trim().strip_prefix("0x")?, 16).ok());
+    let bits = bits.collect::<Option<Vec<u32>>>()?;
+    let (first, rest) = bits.split_first()?;
+    Some(*first != 0 && first & !HARMLESS == 0 && rest.iter().all(|bits| *bits == 0))
+}
+
+/// `RLW_RXPIPE Nonfatal XC0 i0 Link 03`
 fn is_fatal(line: &str) -> Option<bool> {
     line.rsplit([' ', ',']).find_map(|word| match word.to_ascii_lowercase().as_str() {
         "fatal" => Some(true),
@@ -152,9 +166,8 @@ fn is_fatal(line: &str) -> Option<bool> {
 }
 
 /// `RST: No, D-RST: Yes`. The first asks for a reset now, the second for one once the jobs have ended.
-fn asks_for_reset(line: &str) -> Option<bool> {
-    let flag = |name| line.rsplit_once(name).map(|(_, value)| value.starts_with("Yes"));
-    Some(flag(" RST: ")? || flag(" D-RST: ") == Some(true))
+fn flag(line: &str, name: &str) -> Option<bool> {
+    line.rsplit_once(name).map(|(_, value)| value.starts_with("Yes"))
 }
 
 #[cfg(test)]
@@ -176,7 +189,7 @@ mod tests {
             (ResetGpu, "46 48 62 64 74 95 109 110 119 120 136 140 143 155 156 158 167 169 171-173 175"),
             (Reboot, "79 151"),
             (Inspect, "54 78 142"),
-            (Watch, "144-150 154 159 999"),
+            (Watch, "57 58 144-150 154 159 999"),
         ];
         for (action, list) in catalogue {
             for code in numbers(list) {
@@ -195,6 +208,10 @@ mod tests {
             (145, " pid=7, name=a Fatal b, RLW_RXPIPE Nonfatal XC0", Action::None),
             (145, " a new wording", Watch),
             (74, " NVLink: fatal error detected on link 4(0x0, 0x0, 0x10000)", ResetGpu),
+            (74, " NVLink: fatal error detected on link 4(0x40800001, 0x0, 0x0)", Action::None),
+            (74, " NVLink: fatal error detected on link 4(0x1, 0x0, 0x10000)", ResetGpu),
+            (94, " Contained: SM (0x1). RST: No, D-RST: Yes", RestartJob),
+            (154, " GPU recovery action changed from 0x0 (None) to 0x5 (Recover IMEX Domain)", Inspect),
             (94, " Contained: SM (0x1). RST: No, D-RST: No", RestartJob),
             (94, " Contained: SM (0x1). RST: Yes, D-RST: No", ResetGpu),
             (94, " pid=7, name=a RST: Yes, Contained: SM (0x1). RST: No, D-RST: No", RestartJob),
