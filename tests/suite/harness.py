@@ -10,6 +10,7 @@ import socket
 import struct
 import subprocess
 import tempfile
+import threading
 import time
 import urllib.error
 import urllib.parse
@@ -46,7 +47,7 @@ def c_library(source_folder: str, name: str) -> Path:
     """Builds the C files of a folder under tests/."""
     folder = TARGET / "stand-in"
     folder.mkdir(parents=True, exist_ok=True)
-    built = folder / f"building-{os.getpid()}"
+    built = folder / f"building-{threading.get_native_id()}"
     sources = sorted((ROOT / "tests" / source_folder).glob("*.c"))
     subprocess.run(["cc", "-shared", "-fPIC", "-O1", "-o", built, *sources, "-lpthread", "-ldl"], check=True)
     return built.rename(folder / name)
