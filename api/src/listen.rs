@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,7 +19,7 @@ use rustix::process::{Resource, getrlimit};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, UnixListener};
+use tokio::net::{TcpSocket, UnixListener};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_io_timeout::TimeoutStream;
@@ -31,6 +32,10 @@ use crate::wire::SLOW_CLIENT;
 
 /// On each listener.
 const MAX_CONNECTIONS: u64 = 1024;
+/// A probe that arrives when the kernel's queue is full loses a second, and the default of 128 fills at once.
+const ACCEPT_BACKLOG: u32 = 4096;
+/// The kernel doubles it. Left alone, it would hold megabytes for each client that reads nothing.
+const SEND_BUFFER_BYTES: u32 = 256 << 10;
 const MAX_HEAD_BYTES: usize = 64 << 10;
 
 /// A certificate and its key.
@@ -61,7 +66,9 @@ pub struct Listening {
 
 pub(crate) fn on_tcp(listener: std::net::TcpListener, router: Router, tls: Option<Tls>) -> io::Result<Listening> {
     listener.set_nonblocking(true)?;
-    let listener = Arc::new(TcpListener::from_std(listener)?);
+    let socket = TcpSocket::from_std_stream(OwnedFd::from(listener).into());
+    socket.set_send_buffer_size(SEND_BUFFER_BYTES)?;
+    let listener = Arc::new(socket.listen(ACCEPT_BACKLOG)?);
     Ok(accept_all(router, tls, move || {
         let listener = listener.clone();
         async move {

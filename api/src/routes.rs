@@ -3,6 +3,7 @@
 //! When a client hangs up, its handler is dropped, and with it the [`Caller`] that the work's deadline watches.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::Request;
@@ -13,7 +14,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{any, get, post};
 use axum::{Extension, Router};
 use gpulore_model::{Caller, Deadline};
-use gpulore_query::{Entry, Error, registry};
+use gpulore_query::{Entry, Error, Fitness, Requirements, registry};
 use serde::Deserialize;
 
 use crate::connections::Connection;
@@ -109,10 +110,17 @@ async fn exposition(state: State, Extension(connection): Extension<Connection>) 
 }
 
 async fn health(state: State, Extension(connection): Extension<Connection>, request: Request) -> Reply {
-    let (head, _) = request.into_parts();
+    let mut call = wire::call_of(&request.into_parts().0, &[], Deadline::NEVER)?;
+    let timeout_ms = Requirements::of(&call.arguments)?.timeout_ms()?;
     let service = state.service.clone();
-    let verdict = move |deadline| service.health(&wire::call_of(&head, &[], deadline)?);
-    let (is_fit, body) = run(&state.probes, &connection, verdict).await?;
+    let verdict = run(&state.probes, &connection, move |deadline| {
+        call.deadline = deadline;
+        service.health(&call)
+    });
+    let (is_fit, body) = match tokio::time::timeout(Duration::from_millis(timeout_ms.unsigned_abs()), verdict).await {
+        Ok(verdict) => verdict?,
+        Err(_) => (false, serde_json::to_string(&Fitness::overdue(timeout_ms)).map_err(Error::failed)?),
+    };
     Ok((if is_fit { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, json(body)).into_response())
 }
 

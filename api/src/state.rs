@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use gpulore_model::Deadline;
 use gpulore_query::Entry;
 
 use crate::body::BodyReader;
@@ -36,7 +37,8 @@ impl ServerState {
             service,
             mcp,
             bodies: BodyReader::new(),
-            probes: calls(4, 128),
+            // A probe's own timeout ends its wait.
+            probes: Queue::new(Limits { running: 4, waiting: 128, longest_wait: Deadline::LONGEST_QUESTION }),
             scrapes: calls(3, 128),
             quick_calls: calls(3, 256),
             historical_questions: calls(4, 256),

@@ -158,7 +158,7 @@ fn text(points: &[Point]) -> String {
         for point in points {
             let labels = point.series.attributes.iter().map(|(key, value)| {
                 let value = value.to_string().replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
-                format!("{}=\"{}\"", exported::label(key), value.replace(char::is_control, "\u{fffd}"))
+                format!("{}=\"{}\"", exported::label(key), value)
             });
             let _ = writeln!(text, "{name}{{{}}} {}", labels.collect::<Vec<_>>().join(","), point.value);
         }

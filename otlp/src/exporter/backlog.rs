@@ -1,13 +1,13 @@
 //! Reads the steps that have not been exported yet, a bounded stretch at a time.
 
 use gpulore_model::exported;
-use gpulore_model::time::MINUTE_MS;
+use gpulore_model::time::{HOUR_MS, MINUTE_MS};
 use gpulore_model::{GpuInfo, ReadError, Steps, Timestamp, Window};
 
 use crate::Sources;
 use crate::series::{
     Attributes, EventLog, Findings, Point, Points, Presence, XidTally, add_stored_gpus, add_stored_processes,
-    first_sampled, subjects,
+    expired_ms, first_sampled, subjects,
 };
 
 /// A stretch is the longest time for which one diagnosis stands.
@@ -25,6 +25,17 @@ pub struct Backlog {
     events: EventLog,
     xids: XidTally,
     findings: Findings,
+}
+
+pub struct Stretch {
+    /// Oldest first.
+    pub points: Vec<Point>,
+    /// The end of its last step.
+    pub end: Timestamp,
+    /// Recorded time in it, or passed over before it, whose samples have expired.
+    pub expired_ms: i64,
+    /// Its length, if damage was found in it.
+    pub damaged_ms: i64,
 }
 
 impl Backlog {
@@ -54,14 +65,15 @@ impl Backlog {
         cursor
     }
 
-    /// The points of the next steps that end by `until`, oldest first, and the end of the last of those steps.
-    pub fn next(&mut self, until: Timestamp, refused: u64) -> Result<Option<(Vec<Point>, Timestamp)>, ReadError> {
+    /// The next steps that end by `until`.
+    pub fn next(&mut self, until: Timestamp, refused: u64) -> Result<Option<Stretch>, ReadError> {
         let cursor = self.read.window.end;
         if until.floor(self.sources.step_ms) <= cursor {
             return Ok(None);
         }
         let live = self.sources.live.snapshot().unwrap_or_default().gpus;
         let reader = self.sources.history.reader()?;
+        let caveats_before = reader.caveats();
         let mut subjects = subjects(&*reader, &self.host, Window::new(cursor, until))?;
 
         // A step shorter than the interval would be empty more often than not.
@@ -80,11 +92,21 @@ impl Backlog {
         }
         subjects.retain(|it| !it.gpu.is_mig() || it.gpu.recorded.and_then(|span| span.intersect(window)).is_some());
 
-        let (steps, mut points) = (Steps { window, step_ms }, Points::default());
+        // Samples expire by whole hours, so the present one has them all.
+        let mut expired = 0;
+        for window in [Window::new(cursor, start), window] {
+            if window.length_ms() > 0 && window.start < until.floor(HOUR_MS) {
+                expired += expired_ms(&*reader, &subjects, Steps { window, step_ms })?;
+            }
+        }
+
+        let steps = Steps { window, step_ms };
+        let mut points = Points::default();
         let status_now = |info: &GpuInfo| live.iter().find(|gpu| gpu.info.uuid == info.uuid).map(|gpu| gpu.status);
         let presence = Presence { began: self.began, watching_since: self.watching_since, status_now: &status_now };
         let reported = add_stored_gpus(&mut points, &*reader, &subjects, steps, &presence)?;
         add_stored_processes(&mut points, &*reader, &subjects, steps)?;
+        let damaged_ms = if reader.caveats() == caveats_before { 0 } else { window.length_ms() };
         self.xids.read_until(&*reader, &subjects, window.end)?;
         // The last read that can fail, since it marks events as exported.
         self.events.add_until(&mut points, &*reader, &self.host, &subjects, window.end)?;
@@ -105,7 +127,7 @@ impl Backlog {
 
         points.0.sort_by_key(|point| point.at);
         self.read = steps;
-        Ok(Some((points.0, window.end)))
+        Ok(Some(Stretch { points: points.0, end: window.end, expired_ms: expired, damaged_ms }))
     }
 
     /// Where the cursor may go once the last stretch's points are `done`, but for those `left`.

@@ -167,16 +167,14 @@ impl Worker {
             if let Some(stepped_at) = view.stepped_at {
                 self.backlog.watch_from(stepped_at);
             }
-            if view.abandoned_ms > 0 {
-                self.progress.skip(view.abandoned_ms, "the clock stepped, and export goes on from its new time".into());
-            }
+            self.progress.skip(view.abandoned_ms, "the clock stepped, and export goes on from its new time");
             if let Some(cursor) = view.new_cursor {
                 self.memos.set_memo(LEFT_MEMO, self.horizon.left_at.map(|at| at.0.to_string()).unwrap_or_default());
                 let cursor = self.backlog.restart_at(cursor);
                 self.move_cursor(cursor);
             }
             let refused = self.progress.refused_points();
-            let (points, end) = match self.backlog.next(view.until - settle_ms, refused) {
+            let stretch = match self.backlog.next(view.until - settle_ms, refused) {
                 Ok(Some(stretch)) => stretch,
                 Ok(None) => return Ok(()),
                 Err(error) => {
@@ -184,7 +182,9 @@ impl Worker {
                     return Ok(());
                 }
             };
-            let mut rest = &points[..];
+            self.progress.skip(stretch.expired_ms, "samples expired before they could be exported");
+            self.progress.skip(stretch.damaged_ms, "a part of the store is damaged; `gpulore check` says which");
+            let mut rest = &stretch.points[..];
             while !rest.is_empty() {
                 let (done, left) = rest.split_at(self.delivery.deliver_some(rest, &mut self.horizon).await?);
                 rest = left;
@@ -192,7 +192,7 @@ impl Worker {
                     self.move_cursor(whole_until);
                 }
             }
-            self.move_cursor(end);
+            self.move_cursor(stretch.end);
             // A stretch without points awaits nothing, and a stop must get its turn.
             tokio::task::yield_now().await;
         }

@@ -64,9 +64,11 @@ impl Progress {
     }
 
     /// Counts recorded time whose points could not all be made.
-    pub fn skip(&self, ms: i64, why: String) {
-        self.state.lock().skipped_ms += ms;
-        self.fail(why);
+    pub fn skip(&self, ms: i64, why: &str) {
+        if ms > 0 {
+            self.state.lock().skipped_ms += ms;
+            self.fail(why.into());
+        }
     }
 
     pub fn succeed(&self) {

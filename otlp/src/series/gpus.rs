@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use gpulore_model::exported::{self, Instrument, key};
+use gpulore_model::time::HOUR_MS;
 use gpulore_model::{
-    GpuInfo, GpuStatus, Grouping, Metric, ReadError, Reader, SeriesId, Step, Steps, Timestamp, Usage, UsageKey, Window,
+    Detail, GpuInfo, GpuStatus, Grouping, Metric, ReadError, Reader, SeriesId, Step, Steps, Timestamp, Usage, UsageKey,
+    Window,
 };
 
 use super::{Attributes, Points, Series, Subject, physical};
@@ -175,8 +177,7 @@ pub fn first_sampled(
     mut window: Window,
     within_ms: i64,
 ) -> Result<Timestamp, ReadError> {
-    let series = physical(subjects).flat_map(|subject| VITAL.map(|metric| SeriesId { gpu: subject.gpu.id, metric }));
-    let series: Vec<_> = series.collect();
+    let series = vital_series(subjects);
     while window.length_ms() > within_ms {
         let steps = Steps::round(window, 100, 1);
         match reader.steps(&series, steps)?.iter().filter_map(|found| found.iter().position(Option::is_some)).min() {
@@ -185,4 +186,15 @@ pub fn first_sampled(
         }
     }
     Ok(window.start)
+}
+
+/// How much of `steps` was recorded, but is left only as hourly summaries, from which no step can be made.
+pub fn expired_ms(reader: &dyn Reader, subjects: &[Subject], steps: Steps) -> Result<i64, ReadError> {
+    let found = reader.aggregates(&vital_series(subjects), steps.window, Detail::Mean)?;
+    let expired = found.iter().filter(|found| found.resolution_ms >= HOUR_MS && steps.step_ms < HOUR_MS);
+    Ok(expired.map(|found| found.covered_ms).max().unwrap_or(0).min(steps.window.length_ms()))
+}
+
+fn vital_series(subjects: &[Subject]) -> Vec<SeriesId> {
+    physical(subjects).flat_map(|subject| VITAL.map(|metric| SeriesId { gpu: subject.gpu.id, metric })).collect()
 }

@@ -9,11 +9,12 @@ use std::fmt;
 use std::sync::Arc;
 
 use gpulore_model::exported::{Instrument, key};
+use gpulore_model::text::is_inert;
 use gpulore_model::{Gpu, GpuInfo, ReadError, Reader, Timestamp, Window};
 
 pub use events::{EventLog, XidTally};
 pub use findings::Findings;
-pub use gpus::{Presence, add_presence, add_stored_gpus, add_value, first_sampled};
+pub use gpus::{Presence, add_presence, add_stored_gpus, add_value, expired_ms, first_sampled};
 pub use processes::{ProcessStep, add_processes, add_stored_processes};
 
 use crate::Sources;
@@ -26,13 +27,15 @@ pub enum Value {
 
 impl From<&str> for Value {
     fn from(text: &str) -> Self {
-        Self::Text(text.into())
+        // Labels end up in terminals and dashboards. A line's end is escaped wherever it would matter.
+        let is_unsafe = |c| !is_inert(c) && c != '\n';
+        Self::Text(if text.contains(is_unsafe) { text.replace(is_unsafe, "\u{fffd}").into() } else { text.into() })
     }
 }
 
 impl From<String> for Value {
     fn from(text: String) -> Self {
-        Self::Text(text.into())
+        text.as_str().into()
     }
 }
 

@@ -65,12 +65,12 @@ fn a_stale_gpu_or_a_missing_driver_shows_as_down_without_values() {
 #[test]
 fn a_process_name_cannot_break_out_of_its_label_and_can_be_hidden() {
     let mut node = Node::new();
-    let process = Arc::new(Process { name: Some("a\"} 1\nfake{b=\"\\\r".into()), ..Process::default() });
+    let process = Arc::new(Process { name: Some("a\"} 1\nfake{b=\"\\\r\u{202e}".into()), ..Process::default() });
     *node.jobs.lock() = vec![ProcessSample { process, ..job(7, Some(1)) }];
     node.run(1, 50);
     let text = Exposition::new(node.sources(), Vec::new()).render().unwrap();
     assert_eq!(
-        values(&text, "gpulore_process_memory_usage_bytes", "=\"a\\\"} 1\\nfake{b=\\\"\\\\\u{fffd}\""),
+        values(&text, "gpulore_process_memory_usage_bytes", "=\"a\\\"} 1\\nfake{b=\\\"\\\\\u{fffd}\u{fffd}\""),
         ["1048576"]
     );
     node.access = Access { gpus: None, hide_processes: true };

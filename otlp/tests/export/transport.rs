@@ -8,7 +8,7 @@ use rustls::server::WebPkiClientVerifier;
 use tracing_subscriber::layer::SubscriberExt;
 
 use crate::node::{Node, eventually, stamps, variables};
-use crate::receiver::{Receiver, texts};
+use crate::receiver::{Receiver, status, texts};
 
 #[test]
 fn headers_and_gzip_reach_the_backend_over_both_protocols() {
@@ -95,4 +95,19 @@ fn each_question_is_a_span_and_nothing_else_is() {
 fn a_metrics_endpoint_alone_switches_no_traces_on() {
     let lookup = |name: &str| (name == "OTEL_EXPORTER_OTLP_METRICS_ENDPOINT").then(|| "http://127.0.0.1:1".to_owned());
     assert!(gpulore_otlp::traces_from_vars::<tracing_subscriber::Registry>(&lookup).unwrap().is_none());
+}
+
+#[test]
+fn spans_that_the_backend_does_not_take_are_counted() {
+    let receiver = Receiver::http();
+    receiver.answer(|_| status(401));
+    let (layer, guard) = gpulore_otlp::traces_from_vars(&variables(&receiver, &[])).unwrap().unwrap();
+    tracing::subscriber::with_default(tracing_subscriber::registry().with(layer), || {
+        for _ in 0..5000 {
+            drop(tracing::info_span!(target: "gpulore::question", "question").entered());
+        }
+    });
+    let health = guard.health();
+    drop(guard);
+    eventually(|| health.figures() == [("dropped_spans", 5000.0)]);
 }
