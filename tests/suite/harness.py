@@ -1,4 +1,4 @@
-"""Runs the release binary, the stand-in driver and real backends on loopback, for the suite and the benchmarks."""
+"""Runs the binary, the stand-in driver and real backends on loopback, for the suite and the benchmarks."""
 
 import contextlib
 import functools
@@ -25,13 +25,17 @@ T = TypeVar("T")
 
 ROOT = Path(__file__).resolve().parents[2]
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
+# .ci/run names the debug build here.
 BINARY = Path(os.environ.get("GPULORE", TARGET / "release" / "gpulore")).resolve()
 TOOLS = Path(os.environ.get("CI_TOOLS", TARGET / "tools"))
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 # The demo's story follows the clock, so its tests set that. By default it is the hour in which the fewest jobs run.
 DEMO_TIME = datetime.fromisoformat(os.environ.get("DEMO_TIME", "2026-03-01T09:15:45Z")).timestamp()
 # Below the ports that the kernel gives to connections, so that none is taken between its choice and its use.
-PORTS = itertools.islice(itertools.cycle(range(10_000, 20_000)), os.getpid() * 997 % 10_000, None)
+# Workers that run side by side have no port in common.
+WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+OWN_PORTS = range(10_000 + WORKER, 20_000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
+PORTS = itertools.islice(itertools.cycle(OWN_PORTS), os.getpid() * 997 % len(OWN_PORTS), None)
 
 
 def tool(name: str) -> Path:
@@ -120,6 +124,7 @@ class Sandbox:
 class Node(Sandbox):
     """A machine with stand-in GPUs. tests/driver/README.md lists the keys of `drive`."""
 
+    binary: Path = BINARY
     server: subprocess.Popen[bytes]
 
     def __init__(self) -> None:
@@ -160,7 +165,7 @@ class Node(Sandbox):
         self.serve("--demo", *flags)
 
     def serve(self, *flags: str | Path, until: str = "/readyz") -> None:
-        self.server = self.spawn(BINARY, "serve", "--listen", f"127.0.0.1:{self.port}", *flags, env=self.env)
+        self.server = self.spawn(self.binary, "serve", "--listen", f"127.0.0.1:{self.port}", *flags, env=self.env)
         eventually(lambda: fetch(self.url + until)[0] == 200, within=60)
 
     def stop(self) -> None:
@@ -176,7 +181,7 @@ class Node(Sandbox):
 
     def cli(self, *arguments: object) -> Any:
         """A command's JSON."""
-        command = [str(BINARY), *map(str, arguments), "--json"]
+        command = [str(self.binary), *map(str, arguments), "--json"]
         return json.loads(subprocess.run(command, env=self.env, stdout=subprocess.PIPE, check=True).stdout)
 
 

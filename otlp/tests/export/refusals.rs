@@ -151,10 +151,10 @@ fn the_backend_is_told_how_many_points_it_refused() {
 #[test]
 fn samples_that_expire_during_an_outage_are_counted() {
     let node = Node::with_backlog(58);
+    node.clock.advance(40 * DAY_MS);
     node.store.start_background();
     let power = [SeriesId { gpu: GpuId(0), metric: Metric::PowerDraw }];
     eventually(|| {
-        node.clock.advance(DAY_MS / 8);
         node.store.reader().unwrap().samples(&power, Window::new(START, START + 60_000)).unwrap()[0].is_empty()
     });
     let exporter = node.export_to(&Receiver::http(), &[]);
