@@ -14,6 +14,7 @@ mod recorder;
 #[cfg(test)]
 mod reference;
 mod settings;
+mod system;
 
 use std::io::Write;
 
@@ -23,6 +24,7 @@ const FAILED: i32 = 1;
 const WRONG_USAGE: i32 = 2;
 
 fn main() {
+    system::share_heaps_between_threads();
     let invocation = cli::parse();
     #[expect(
         deprecated,
