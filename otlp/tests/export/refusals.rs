@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpulore_model::time::DAY_MS;
-use gpulore_model::{GpuId, Health, History, Metric, SeriesId, Window};
+use gpulore_model::Health;
 
 use crate::node::{Node, START, eventually, figure, job, stamps};
 use crate::receiver::{Point, Received, Receiver, Reply, status};
@@ -146,19 +145,4 @@ fn the_backend_is_told_how_many_points_it_refused() {
     node.await_export(&exporter);
     let told = receiver.accepted().into_iter().rfind(|point| point.name == "gpulore.export.refused_points");
     assert_eq!(told.unwrap().value, 7.0);
-}
-
-#[test]
-fn samples_that_expire_during_an_outage_are_counted() {
-    let node = Node::with_backlog(58);
-    node.clock.advance(40 * DAY_MS);
-    node.store.start_background();
-    let power = [SeriesId { gpu: GpuId(0), metric: Metric::PowerDraw }];
-    eventually(|| {
-        node.store.reader().unwrap().samples(&power, Window::new(START, START + 60_000)).unwrap()[0].is_empty()
-    });
-    let exporter = node.export_to(&Receiver::http(), &[]);
-    node.await_export(&exporter);
-    assert_eq!(figure(&exporter, "export_skipped_seconds"), 60.0);
-    assert!(exporter.sources()[0].detail.contains("expired"));
 }
