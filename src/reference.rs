@@ -54,7 +54,7 @@ fn questions(page: &mut String) -> std::fmt::Result {
 fn metrics(page: &mut String) -> std::fmt::Result {
     writeln!(page, "\n## Metrics\n\n| Name | Kind | Meaning | `nvidia-smi` column |\n|---|---|---|---|")?;
     Metric::ALL.iter().try_for_each(|metric| {
-        let (info, kind) = (metric.info(), if metric.is_counter() { "counter" } else { "gauge" });
+        let (info, kind) = (metric.info(), format!("{:?}", metric.kind()).to_lowercase());
         let column = info.smi_columns.first().map(|column| format!("`{column}`")).unwrap_or_default();
         writeln!(page, "| `{}` | {kind}, {} | {} | {column} |", info.name, info.unit, info.description)
     })

@@ -149,7 +149,7 @@ impl Live for Demo {
             reading.values.extend(node::values(gpu, at).map(|(metric, value)| (metric, metric.to_unit(value as f64))));
             let processes = node.processes(gpu, at);
             reading.values.insert(Metric::ProcessCount, processes.len() as f64);
-            let absent = Metric::ALL.iter().filter(|metric| !reading.values.contains_key(metric));
+            let absent = Metric::OF_GPUS.iter().filter(|metric| !reading.values.contains_key(metric));
             reading.absences = absent.map(|&metric| (metric, Absence::Unsupported)).collect();
             reading.unavailable = reading.absences.keys().map(|&metric| (metric, "not simulated".into())).collect();
             LiveGpu {

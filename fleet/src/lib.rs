@@ -1,52 +1,30 @@
 //! gpulore's reads, answered by a Prometheus-compatible backend from what the nodes export.
 //!
-//! The backend aggregates. A `view` sends it a few requests for each read, however many GPUs there are.
+//! The backend aggregates, so each read is a few requests, however many GPUs there are. There are three parts:
+//!
+//! - `transport` writes PromQL, sends it and reads the replies. It knows nothing of GPUs.
+//! - `cache` keeps the figures that one question has already asked for.
+//! - `schema` knows the names and labels of one exporter's series, and turns the model's reads into queries on them.
 
-mod aggregates;
-mod backend;
-mod events;
-mod findings;
-mod moments;
+mod cache;
 mod peaks;
-mod processes;
-mod promql;
-mod response;
-mod roster;
-mod steps;
-mod usage;
-mod view;
+mod schema;
+mod settings;
+mod transport;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
-use gpulore_model::{Clock, Health, History, Live, ReadError, Reader, Snapshot, SourceHealth};
+use gpulore_model::{
+    Capabilities, Clock, Deadline, Health, Hints, History, Live, PresentQuery, Querier, ReadError, Snapshot,
+    SourceHealth,
+};
 
-use crate::backend::Backend;
-use crate::view::View;
+use crate::transport::{Api, Backend};
 
-#[derive(Clone, Debug)]
-pub struct FleetSettings {
-    /// What comes before `/api/v1/query`.
-    pub url: String,
-    /// A bearer token, on the first line.
-    pub token_file: Option<PathBuf>,
-    /// `user:password`, on the first line.
-    pub basic_auth_file: Option<PathBuf>,
-    pub tenant: Option<String>,
-    /// The authorities to trust in place of the system's, in PEM.
-    pub ca_file: Option<PathBuf>,
-    /// For each request.
-    pub timeout_ms: i64,
-    /// How long a silent GPU counts as current.
-    pub stale_after_ms: i64,
-    /// The nodes' export step, until they have told their own.
-    pub step_ms: i64,
-}
+pub use settings::{FleetError, FleetSettings};
 
-/// A setting that cannot be used. The text names it, and the remedy.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct FleetError(String);
+/// Each row of an answer costs the backend queries of its own, and nobody reads a thousand.
+const MOST_DETAILED_GPUS: usize = 64;
 
 /// Every call blocks, so none belongs on an async runtime's thread.
 pub struct Fleet {
@@ -63,16 +41,25 @@ impl Fleet {
 }
 
 impl History for Fleet {
-    fn reader(&self) -> Result<Box<dyn Reader + '_>, ReadError> {
-        Ok(Box::new(View::new(self)))
+    fn querier(&self, hints: &Hints, deadline: &Deadline) -> Result<Box<dyn Querier + '_>, ReadError> {
+        let api = Api::new(&self.backend, self.clock.now(), deadline.clone());
+        Ok(Box::new(schema::gpulore::Reader::new(api, &self.settings, hints.clone())))
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        let mut capabilities = Capabilities::default();
+        capabilities.knows_the_present = true;
+        capabilities.most_detailed_gpus = Some(MOST_DETAILED_GPUS);
+        capabilities.ranks_by_growth = true;
+        capabilities
     }
 }
 
 impl Live for Fleet {
     fn snapshot(&self) -> Result<Snapshot, ReadError> {
-        let view = View::new(self);
-        let gpus = moments::present(&view)?;
-        Ok(Snapshot { gpus, notes: view.caveats().into_iter().map(|caveat| caveat.note).collect() })
+        let querier = self.querier(&Hints::default(), &Deadline::NEVER)?;
+        let gpus = querier.present(&PresentQuery::ALL)?.unwrap_or_default().gpus;
+        Ok(Snapshot { gpus, notes: querier.caveats().into_iter().map(|caveat| caveat.note).collect() })
     }
 }
 

@@ -2,8 +2,7 @@
 
 use gpulore_model::{ReadError, Timestamp, Window};
 
-use crate::promql::Selector;
-use crate::view::View;
+use crate::transport::{Api, Selector};
 
 /// The most peaks that are timed in one read, each being a term of its own.
 const MAX_PEAKS: usize = 512;
@@ -11,7 +10,7 @@ const MAX_PEAKS: usize = 512;
 const PARTS: i64 = 80;
 
 pub struct Peak {
-    /// One GPU's or one process's series.
+    /// One subject's or one process's series.
     pub selector: Selector,
     /// As exported.
     pub height: f64,
@@ -20,13 +19,13 @@ pub struct Peak {
 
 /// The start of the first step in which each peak was reached, with the tag that came with it.
 pub fn first_times(
-    view: &View,
+    api: &Api,
     mut peaks: Vec<(usize, Peak)>,
     stamps: Window,
     step_ms: i64,
 ) -> Result<Vec<(usize, Timestamp)>, ReadError> {
     if peaks.len() > MAX_PEAKS {
-        view.note(format!("Only the first {MAX_PEAKS} peaks have a time; ask about fewer to see the others'."));
+        api.note(format!("Only the first {MAX_PEAKS} peaks have a time; ask about fewer to see the others'."));
         peaks.truncate(MAX_PEAKS);
     }
     let start = stamps.start.floor(step_ms);
@@ -41,7 +40,7 @@ pub fn first_times(
             format!("max(max_over_time({}))", peak.selector.range(part_ms, latest - *start))
         };
         let terms: Vec<String> = open.iter().map(term).collect();
-        let answers = view.range(&terms, latest + part_ms, part_ms, (length_ms + part_ms - 1) / part_ms)?;
+        let answers = api.range(&terms, latest + part_ms, part_ms, (length_ms + part_ms - 1) / part_ms)?;
         let narrowed = open.into_iter().zip(answers).filter_map(|((tag, peak, start), rows)| {
             let reached = rows.iter().flat_map(|row| row.points()).filter(|&(_, value)| value >= peak.height);
             let end = reached.map(|(at, _)| at).min()?;

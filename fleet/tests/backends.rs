@@ -9,7 +9,8 @@ use std::sync::Arc;
 
 use gpulore_fleet::{Fleet, FleetSettings};
 use gpulore_model::{
-    Detail, Focus, Health, History, Live, ManualClock, Metric, ReadError, SeriesId, Steps, Timestamp, Window,
+    Caller, Deadline, Detail, Health, Hints, History, Interrupted, Live, ManualClock, Metric, PresentQuery, Querier,
+    ReadError, SeriesRef, Steps, Timestamp, Window,
 };
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -116,7 +117,7 @@ fn fleet(settings: FleetSettings) -> Arc<Fleet> {
 }
 
 /// The answer of a backend that knows `gpus` current GPUs, and has no other points.
-fn roster(request: &Request, gpus: usize) -> Value {
+fn inventory(request: &Request, gpus: usize) -> Value {
     let row = |gpu| {
         let labels = json!({"host_name": format!("node-{}", gpu / 8), "hw_id": format!("GPU-{gpu:036}"), "q": "0"});
         json!({"metric": labels, "value": [0, NOW.0.to_string()]})
@@ -126,13 +127,13 @@ fn roster(request: &Request, gpus: usize) -> Value {
 }
 
 fn healthy(request: &Request) -> Reply {
-    Some((200, roster(request, 1).to_string()))
+    Some((200, inventory(request, 1).to_string()))
 }
 
-fn utilization(fleet: &Fleet) -> (Box<dyn gpulore_model::Reader + '_>, Vec<SeriesId>) {
-    let reader = fleet.reader().unwrap();
-    let gpus = reader.inventory(HOUR).unwrap();
-    (reader, gpus.iter().map(|gpu| SeriesId { gpu: gpu.id, metric: Metric::GpuUtilization }).collect())
+fn utilization(fleet: &Fleet) -> (Box<dyn Querier + '_>, Vec<SeriesRef>) {
+    let reader = fleet.querier(&Hints::default(), &Deadline::NEVER).unwrap();
+    let gpus = reader.gpus().unwrap();
+    (reader, gpus.iter().map(|gpu| SeriesRef::of_gpu(gpu.id, Metric::GpuUtilization)).collect())
 }
 
 #[test]
@@ -219,7 +220,7 @@ fn a_warning_or_a_partial_response_makes_the_answer_incomplete() {
         [("warnings", json!(["store 3 is down"]), 1), ("isPartial", json!(true), 1), ("isPartial", json!(false), 0)];
     for (field, value, caveats) in extras {
         let backend = Backend::new(move |request| {
-            let mut answer = roster(request, 1);
+            let mut answer = inventory(request, 1);
             answer[field] = value.clone();
             Some((200, answer.to_string()))
         });
@@ -273,14 +274,14 @@ fn a_range_is_split_to_suit_a_limit_on_points() {
 #[test]
 fn requests_do_not_grow_with_the_fleet_and_stay_within_a_backends_length() {
     let requests = [8, 4000].map(|gpus| {
-        let backend = Backend::new(move |request| Some((200, roster(request, gpus).to_string())));
+        let backend = Backend::new(move |request| Some((200, inventory(request, gpus).to_string())));
         let fleet = fleet(backend.settings());
         let (reader, series) = utilization(&fleet);
         assert_eq!(reader.aggregates(&series, HOUR, Detail::Percentiles).unwrap().len(), gpus);
         reader.aggregates(&series[1..], Window::new(HOUR.start, NOW - 60_000), Detail::Mean).unwrap();
-        assert_eq!(reader.present().unwrap().unwrap().gpus.len(), gpus);
+        assert_eq!(reader.present(&PresentQuery::ALL).unwrap().unwrap().gpus.len(), gpus);
         let requests = backend.requests.lock();
-        assert!(requests.iter().all(|request| request.query().len() < 16_384));
+        assert!(requests.iter().map(|request| request.query().len()).max().is_some_and(|longest| longest < 16_384));
         requests.len()
     });
     assert_eq!(requests[0], requests[1]);
@@ -290,9 +291,23 @@ fn requests_do_not_grow_with_the_fleet_and_stay_within_a_backends_length() {
 fn a_host_is_left_to_the_backend_to_select() {
     let backend = Backend::new(healthy);
     let fleet = fleet(backend.settings());
-    let reader = fleet.reader().unwrap();
-    reader.focus(Focus { host: Some("b\"}or{a=\"".into()), ..Focus::default() });
-    reader.present().unwrap();
+    let reader = fleet.querier(&Hints::new(Some("b\"}or{a=\"".into()), None), &Deadline::NEVER).unwrap();
+    reader.present(&PresentQuery::ALL).unwrap();
     let selects_it = |request: &Request| request.form.values().any(|text| text.contains(r#"host_name="b\"}or{a=\"""#));
-    assert!(backend.requests.lock().iter().all(selects_it));
+    let requests = backend.requests.lock();
+    assert!(requests.iter().any(|request| request.query().contains("hw_power_watts")), "no values were asked for");
+    assert!(requests.iter().all(selects_it));
+}
+
+#[test]
+fn a_request_is_dropped_when_its_caller_has_gone_and_the_backend_is_not_blamed() {
+    let caller = Mutex::new(Some(Caller::default()));
+    let deadline = caller.lock().as_ref().unwrap().deadline();
+    let backend = Backend::new(move |request| if caller.lock().take().is_some() { None } else { healthy(request) });
+    let fleet = fleet(backend.settings());
+    let gpus = fleet.querier(&Hints::default(), &deadline).unwrap().gpus();
+    assert_eq!(gpus, Err(ReadError::Interrupted(Interrupted::Cancelled)));
+    assert!(fleet.sources()[0].ok);
+    // The backend serves one connection at a time, so it answers again only once the first has been closed.
+    assert_eq!(fleet.snapshot().unwrap().gpus.len(), 1);
 }

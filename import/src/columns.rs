@@ -54,7 +54,7 @@ static ROLES: LazyLock<HashMap<String, Role>> = LazyLock::new(|| {
         roles.extend(names.iter().map(|name| (spelling(name), role)));
     }
     // A store counts the processes in the lists that it is given.
-    for &metric in Metric::ALL.iter().filter(|&&metric| metric != Metric::ProcessCount) {
+    for &metric in Metric::OF_GPUS.iter().filter(|&&metric| metric != Metric::ProcessCount) {
         let names = [metric.name()].into_iter().chain(metric.info().smi_columns.iter().copied());
         roles.extend(names.enumerate().map(|(rank, name)| (spelling(name), Role::Metric { metric, rank })));
     }

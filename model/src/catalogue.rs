@@ -1,6 +1,10 @@
 //! The catalogue: one row per metric. Schemas, help, export, import and the reference all derive from it.
+//!
+//! A metric is a GPU's unless its row ends in `of Host`. A row of flags ends in the names of its `bits`.
 
-use crate::{MetricInfo, MetricKind, Otel};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::{MetricInfo, MetricKind, Otel, SubjectKind, throttle};
 
 const MIB: f64 = 1_048_576.0;
 
@@ -8,7 +12,7 @@ macro_rules! catalogue {
     ($($id:literal $metric:ident $name:literal $kind:ident $unit:literal x $native:literal in $least:literal..=$most:literal,
         $description:literal,
         otel $otel:literal $otel_unit:literal x $factor:tt {$($key:literal = $value:literal),*} $(max $max:literal)?,
-        smi [$($column:literal),*];)*) => {
+        smi [$($column:literal),*] $(, bits $bits:path)? $(, of $subject:ident)?;)*) => {
         /// The numbers are stored, so a number is never changed or used again.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         #[repr(u8)]
@@ -19,12 +23,14 @@ macro_rules! catalogue {
         impl Metric {
             pub const ALL: &[Metric] = &[$(Metric::$metric),*];
 
-            pub fn info(self) -> &'static MetricInfo {
+            pub const fn info(self) -> &'static MetricInfo {
                 match self {
                     $(Metric::$metric => &MetricInfo {
                         name: $name,
                         unit: $unit,
                         kind: MetricKind::$kind,
+                        subject: catalogue!(@first $(SubjectKind::$subject,)? SubjectKind::Gpu),
+                        flags: catalogue!(@first $(&$bits,)? &[]),
                         native_per_unit: $native,
                         plausible: ($least, $most),
                         description: $description,
@@ -33,7 +39,7 @@ macro_rules! catalogue {
                             unit: $otel_unit,
                             factor: $factor,
                             attributes: &[$(($key, $value)),*],
-                            max_name: catalogue!(@optional $($max)?),
+                            max_name: catalogue!(@first $(Some($max),)? None),
                         },
                         smi_columns: &[$($column),*],
                     },)*
@@ -41,8 +47,7 @@ macro_rules! catalogue {
             }
         }
     };
-    (@optional) => { None };
-    (@optional $value:literal) => { Some($value) };
+    (@first $given:expr $(, $default:expr)?) => { $given };
 }
 
 catalogue! {
@@ -146,10 +151,10 @@ catalogue! {
         "P-state, from 0 (fastest) to 15",
         otel "gpulore.gpu.performance_state" "{state}" x 1.0 {},
         smi ["pstate"];
-    26 ThrottleReasons "throttle_reasons_mask" Gauge "mask" x 1 in 0..=65_535,
+    26 ThrottleReasons "throttle_reasons_mask" Flags "mask" x 1 in 0..=65_535,
         "Why clocks are held down, as NVML bits; not every reason is a fault",
         otel "gpulore.gpu.throttle.reasons" "{mask}" x 1.0 {},
-        smi ["clocks_event_reasons.active", "clocks_throttle_reasons.active"];
+        smi ["clocks_event_reasons.active", "clocks_throttle_reasons.active"], bits throttle::NAMES;
     27 ThrottlePowerCap "throttle_power_cap_seconds" Counter "seconds" x 1000 in 0..=4_000_000_000,
         "Time slowed by the power cap",
         otel "gpulore.gpu.throttle.time" "s" x 1.0 {"gpu.throttle.reason" = "sw_power_cap"},
@@ -246,13 +251,164 @@ catalogue! {
         "1 while the process list may leave processes out, as in a container",
         otel "gpulore.gpu.processes.partial" "{flag}" x 1.0 {},
         smi [];
+    128 HostCpu "host_cpu_percent" Gauge "percent" x 10 in 0..=100,
+        "Share of all the machine's cores that was busy",
+        otel "gpulore.host.cpu.utilization" "1" x 0.01 {},
+        smi [], of Host;
+    129 HostMemoryUsed "host_memory_used_mib" Gauge "MiB" x 1 in 0..=1_073_741_824,
+        "The machine's memory in use, without caches that can be given back",
+        otel "gpulore.host.memory.usage" "By" x MIB {} max "gpulore.host.memory.usage.max",
+        smi [], of Host;
+    130 HostCpuPressure "host_cpu_pressure_percent" Gauge "percent" x 10 in 0..=100,
+        "Share of time in which some task waited for a core",
+        otel "gpulore.host.cpu.pressure" "1" x 0.01 {},
+        smi [], of Host;
+    131 HostIoPressure "host_io_pressure_percent" Gauge "percent" x 10 in 0..=100,
+        "Share of time in which some task waited for a disk",
+        otel "gpulore.host.io.pressure" "1" x 0.01 {},
+        smi [], of Host;
+    132 HostMemoryPressure "host_memory_pressure_percent" Gauge "percent" x 10 in 0..=100,
+        "Share of time in which some task waited for memory",
+        otel "gpulore.host.memory.pressure" "1" x 0.01 {},
+        smi [], of Host;
+}
+
+/// Filters the catalogue while compiling.
+macro_rules! rows_of {
+    ($subject:pat) => {{
+        const FOUND: ([Metric; Metric::ALL.len()], usize) = {
+            let mut rows = [Metric::ALL[0]; Metric::ALL.len()];
+            let mut count = 0;
+            let mut place = 0;
+            while place < rows.len() {
+                if matches!(Metric::ALL[place].info().subject, $subject) {
+                    rows[count] = Metric::ALL[place];
+                    count += 1;
+                }
+                place += 1;
+            }
+            (rows, count)
+        };
+        FOUND.0.split_at(FOUND.1).0
+    }};
 }
 
 impl Metric {
+    /// The rows of [`Self::ALL`] that are a GPU's.
+    pub const OF_GPUS: &[Self] = rows_of!(SubjectKind::Gpu);
+    pub const OF_HOSTS: &[Self] = rows_of!(SubjectKind::Host);
+
+    pub fn subject(self) -> SubjectKind {
+        self.info().subject
+    }
+
+    pub fn kind(self) -> MetricKind {
+        self.info().kind
+    }
+
+    pub fn name(self) -> &'static str {
+        self.info().name
+    }
+
+    /// The number under which the metric is stored.
+    pub fn id(self) -> u8 {
+        self as u8
+    }
+
+    pub fn from_id(id: u8) -> Option<Self> {
+        Self::ALL.iter().copied().find(|metric| metric.id() == id)
+    }
+
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|metric| metric.name() == name)
+    }
+
+    pub fn is_counter(self) -> bool {
+        self.info().kind == MetricKind::Counter
+    }
+
+    pub fn is_plausible(self, native: i64) -> bool {
+        let MetricInfo { plausible: (least, most), native_per_unit, .. } = self.info();
+        (least * native_per_unit..=most * native_per_unit).contains(&native)
+    }
+
     /// As [`Metric::is_plausible`], on a GPU with this power limit. Both are in native units.
     pub fn is_plausible_at_limit(self, native: i64, power_limit: Option<i64>) -> bool {
         // A board passes its limit for moments, and one with a very low limit cannot get down to it.
         let most_power = power_limit.map_or(i64::MAX, |limit| limit.saturating_mul(2).saturating_add(100_000));
         self.is_plausible(native) && (native <= most_power || !matches!(self, Self::PowerDraw | Self::PowerInstant))
+    }
+
+    /// A native value, or a mean of them, in the metric's unit.
+    pub fn to_unit(self, native: f64) -> f64 {
+        native / self.info().native_per_unit as f64
+    }
+
+    /// A value in the metric's unit as a sample, or `None` if it is not plausible.
+    pub fn to_native(self, value: f64) -> Option<i64> {
+        let native = (value * self.info().native_per_unit as f64).round();
+        (native.is_finite() && self.is_plausible(native as i64)).then_some(native as i64)
+    }
+}
+
+impl Serialize for Metric {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if serializer.is_human_readable() {
+            serializer.serialize_str(self.name())
+        } else {
+            serializer.serialize_u8(self.id())
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Metric {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let metric = if deserializer.is_human_readable() {
+            Self::from_name(&String::deserialize(deserializer)?)
+        } else {
+            Self::from_id(u8::deserialize(deserializer)?)
+        };
+        metric.ok_or_else(|| serde::de::Error::custom("unknown metric"))
+    }
+}
+
+impl schemars::JsonSchema for Metric {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "Metric".into()
+    }
+
+    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        let names: Vec<_> = Self::ALL.iter().map(|metric| metric.name()).collect();
+        schemars::json_schema!({"type": "string", "enum": names})
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_columns_and_exported_series_are_each_unique() {
+        let mut seen = std::collections::HashSet::new();
+        for info in Metric::ALL.iter().map(|metric| metric.info()) {
+            assert!(seen.insert(info.name.to_owned()), "{}", info.name);
+            assert!(seen.insert(format!("{}{:?}", info.otel.name, info.otel.attributes)), "{}", info.name);
+            assert!(info.smi_columns.iter().all(|column| seen.insert(format!("smi {column}"))), "{}", info.name);
+        }
+    }
+
+    #[test]
+    fn junk_is_refused_and_an_extreme_is_kept() {
+        let utilization = Metric::GpuUtilization;
+        assert_eq!(
+            [100.0, 4_294_967_295.0, -1.0, f64::NAN].map(|value| utilization.to_native(value)),
+            [Some(100), None, None, None]
+        );
+        assert_eq!(Metric::PowerDraw.to_native(137.12), Some(137_120));
+    }
+
+    #[test]
+    fn an_unknown_throttle_bit_is_not_dropped() {
+        assert_eq!(throttle::names(0x404), ["sw_power_cap", "unknown_0x400"]);
     }
 }

@@ -6,36 +6,52 @@ mod cause;
 mod clock;
 mod compat;
 mod deadline;
+mod error;
 mod event;
 pub mod exported;
 mod finding;
 mod gpu;
+mod gpu_filter;
+mod history;
+mod job;
+mod job_key;
+mod labels;
 mod live;
 mod metric;
 mod process;
+mod process_filter;
 mod read;
 mod record;
+mod subject;
 pub mod text;
 pub mod time;
 mod usage;
 pub mod xid;
 
-pub use access::{Access, GpuFilter};
+pub use access::Access;
 pub use catalogue::Metric;
 pub use cause::{Action, Cause};
 pub use clock::{Clock, ManualClock, SystemClock};
-pub use compat::Finding;
+pub use compat::{Finding, Focus, Foremost, Reader, SeriesId};
 pub use deadline::{Caller, Deadline, Interrupted};
+pub use error::ReadError;
 pub use event::{Event, EventKind, Severity};
 pub use finding::{Episode, FindingKind, FindingLog, Trouble};
 pub use gpu::{Gpu, GpuId, GpuInfo, GpuKey, MigInfo};
+pub use gpu_filter::GpuFilter;
+pub use history::{Capabilities, History};
+pub use job::{JobAccount, JobEnd, ProcessState, ProcessStatus, TreeUsage};
+pub use job_key::{JobKey, JobKind};
 pub use live::{Absence, DriverState, GpuStatus, Health, Live, LiveGpu, Reading, Snapshot, SourceHealth};
-pub use metric::{MetricInfo, MetricKind, Otel, throttle};
-pub use process::{Process, ProcessId, ProcessKind, ProcessRecord, ProcessSample};
+pub use metric::{MetricInfo, MetricKind, Otel, SubjectKind, throttle};
+pub use process::{Label, Process, ProcessId, ProcessKind, ProcessLabels, ProcessRecord, ProcessSample};
+pub use process_filter::{Condition, Matching, ProcessFilter};
 pub use read::{
-    Aggregate, Caveat, Detail, EventQuery, Extent, Focus, History, Page, ProcessFilter, ProcessOrder, ProcessQuery,
-    ReadError, Reader, SeriesId, Step,
+    Aggregate, Caveat, Detail, EventQuery, EventReader, EventRecord, Extent, FindingReader, FlagTimes, Hints,
+    InventoryReader, JobQuery, JobReader, JobSpan, ListDetail, Page, PresentQuery, ProcessOrder, ProcessQuery,
+    ProcessReader, Querier, SeriesReader, Step,
 };
 pub use record::{Memos, ProcessList, Record, Samples, Sink};
+pub use subject::{SeriesRef, Subject};
 pub use time::{Steps, Timestamp, Window};
-pub use usage::{Foremost, Grouping, Omitted, Usage, UsageGroup, UsageKey};
+pub use usage::{Grouping, Omitted, TopK, Usage, UsageGroup, UsageKey, UsageReport};

@@ -1,10 +1,12 @@
-//! Who was on a GPU.
+//! Who was on a GPU: a process with its labels, one row of a process list, and what a process did in a window.
 
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{GpuId, Timestamp};
+use crate::labels::process_labels;
+use crate::{GpuId, JobKey, JobKind, Timestamp};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -16,42 +18,121 @@ pub enum ProcessKind {
     MpsServer,
 }
 
-/// A process on one GPU. Whatever cannot be known is `None`. Every text is bounded by `text::bounded`.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Process {
-    pub pid: u32,
-    /// Tells apart the processes that have had one PID. Derived from the boot and the start ticks where those are known.
-    pub incarnation: u64,
-    pub kind: ProcessKind,
-    /// Without a path.
-    pub name: Option<String>,
-    pub user: Option<String>,
-    /// The file or module that an interpreter runs.
-    pub script: Option<String>,
-    pub container_id: Option<String>,
-    pub pod_uid: Option<String>,
-    pub pod: Option<String>,
-    pub namespace: Option<String>,
-    pub slurm_job: Option<String>,
-    /// The MIG instance that it runs in. The process itself always belongs to the physical GPU.
-    pub mig_uuid: Option<String>,
+macro_rules! define_process {
+    ($($(#[$doc:meta])* $tag:literal $label:ident $field:ident, attribute $attribute:literal
+        $(, or $stand_in:ident)? $(, within $scope:ident)? $(, omitted_if $omitted:literal)?
+        $(, filter $matching:ident $help:literal)? $(, group $group:ident $(= $number:literal)?)?;)*) => {
+        /// A row of the catalogue in `labels.rs`.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[non_exhaustive]
+        #[repr(u8)]
+        pub enum Label {
+            $($(#[$doc])* $label = $tag,)*
+        }
+
+        impl Label {
+            pub const ALL: &[Self] = &[$(Self::$label),*];
+
+            /// Its name in the export.
+            pub const fn attribute(self) -> &'static str {
+                match self { $(Self::$label => $attribute,)* }
+            }
+
+            /// The label that stands in for it, as a pod's UID does for its name.
+            pub fn stand_in(self) -> Option<Self> {
+                match self { $($(Self::$label => Some(Self::$stand_in),)?)* _ => None }
+            }
+
+            /// The label within which its values are unique, as a pod's name is within a namespace.
+            pub fn scope(self) -> Option<Self> {
+                match self { $($(Self::$label => Some(Self::$scope),)?)* _ => None }
+            }
+        }
+
+        /// A process on one GPU. Whatever cannot be known is `None`. Every text is bounded by `text::bounded`.
+        #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        pub struct Process {
+            pub pid: u32,
+            /// Tells apart the processes that have had one PID. Derived from the boot and the start ticks where those
+            /// are known.
+            pub incarnation: u64,
+            pub kind: ProcessKind,
+            $($(#[$doc])* pub $field: Option<String>,)*
+        }
+
+        impl Process {
+            pub fn get(&self, label: Label) -> Option<&str> {
+                match label { $(Label::$label => self.$field.as_deref(),)* }
+            }
+
+            pub fn set(&mut self, label: Label, text: Option<String>) {
+                match label { $(Label::$label => self.$field = text,)* }
+            }
+        }
+
+        // A process's labels as answers show them.
+        #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+        #[non_exhaustive]
+        pub struct ProcessLabels {
+            $($(#[serde(skip_serializing_if = $omitted)])? pub $field: Option<String>,)*
+        }
+
+        impl From<&Process> for ProcessLabels {
+            fn from(process: &Process) -> Self {
+                Self { $($field: process.$field.clone(),)* }
+            }
+        }
+    };
+}
+
+process_labels!(define_process);
+
+impl Label {
+    /// The number under which it is stored.
+    pub fn tag(self) -> u8 {
+        self as u8
+    }
+
+    /// `None` for a tag that a later version wrote.
+    pub fn from_tag(tag: u8) -> Option<Self> {
+        Self::ALL.iter().copied().find(|label| label.tag() == tag)
+    }
 }
 
 impl Process {
+    /// The labels that are known.
+    pub fn labels(&self) -> impl Iterator<Item = (Label, &str)> {
+        Label::ALL.iter().filter_map(|&label| Some((label, self.get(label)?)))
+    }
+
     /// Whether it holds the GPU, for usage and findings.
     pub fn is_holder(&self) -> bool {
         self.kind == ProcessKind::Compute
     }
 
-    /// The job that it belongs to: its Slurm job, else its pod, else its container, else itself.
-    pub fn job_id(&self) -> String {
-        match (&self.slurm_job, &self.namespace, self.pod.as_ref().or(self.pod_uid.as_ref()), &self.container_id) {
-            (Some(job), ..) => format!("slurm:{job}"),
-            (_, Some(namespace), Some(pod), _) => format!("pod:{namespace}/{pod}"),
-            (_, _, Some(pod), _) => format!("pod:{pod}"),
-            (.., Some(container)) => format!("container:{container:.12}"),
-            _ => format!("pid:{}", self.pid),
+    /// The job that it belongs to: its run, else its Slurm job, pod, container or launcher, else itself.
+    pub fn job(&self) -> JobKey {
+        let text = |label| self.get(label).unwrap_or_default();
+        if let Some(run) = &self.run {
+            JobKey::new(JobKind::Run, run, text(Label::RunId))
+        } else if let Some(job) = &self.slurm_job {
+            JobKey::new(JobKind::Slurm, job, "")
+        } else if let Some(pod) = self.pod.as_ref().or(self.pod_uid.as_ref()) {
+            let name = self.namespace.as_ref().map_or_else(|| pod.clone(), |namespace| format!("{namespace}/{pod}"));
+            JobKey::new(JobKind::Pod, name, text(Label::PodUid))
+        } else if let Some(container) = &self.container_id {
+            JobKey::new(JobKind::Container, format!("{container:.12}"), "")
+        } else if let Some(launcher) = &self.launcher {
+            let (pid, start_ticks) = launcher.split_once('@').unwrap_or((launcher, ""));
+            JobKey::new(JobKind::Launcher, pid, start_ticks)
+        } else {
+            JobKey::new(JobKind::Pid, self.pid.to_string(), self.incarnation.to_string())
         }
+    }
+
+    /// Its job as people name it, without what tells apart the jobs of one name.
+    pub fn job_id(&self) -> String {
+        self.job().to_string()
     }
 
     /// `python train.py (pid 4001)`, for a sentence.

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{GpuId, Process};
+use crate::labels::process_labels;
+use crate::{GpuId, Label, Process};
 
 /// A share of physical GPUs. A part that could never be measured is `None`.
 ///
@@ -34,19 +35,33 @@ impl AddAssign for Usage {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Grouping {
-    #[default]
-    Gpu,
-    Host,
-    User,
-    Process,
-    Container,
-    Pod,
-    Namespace,
-    SlurmJob,
+macro_rules! define_grouping {
+    ($($(#[$doc:meta])* $tag:literal $label:ident $field:ident, attribute $attribute:literal
+        $(, or $stand_in:ident)? $(, within $scope:ident)? $(, omitted_if $omitted:literal)?
+        $(, filter $matching:ident $help:literal)? $(, group $group:ident $(= $number:literal)?)?;)*) => {
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+        #[serde(rename_all = "snake_case")]
+        pub enum Grouping {
+            #[default]
+            Gpu = 0,
+            Host = 1,
+            Process = 3,
+            $($($group $(= $number)?,)?)*
+        }
+
+        impl Grouping {
+            /// The label whose values are the groups, if it is one.
+            pub fn label(self) -> Option<Label> {
+                match self {
+                    Self::Gpu | Self::Host | Self::Process => None,
+                    $($(Self::$group => Some(Label::$label),)?)*
+                }
+            }
+        }
+    };
 }
+
+process_labels!(define_grouping);
 
 impl Grouping {
     pub fn needs_processes(self) -> bool {
@@ -55,21 +70,17 @@ impl Grouping {
 
     /// The group of `holder`'s share of `gpu`. Hosts are summed from their GPUs by the question.
     pub fn key(self, gpu: GpuId, holder: Option<&Arc<Process>>) -> UsageKey {
-        let named = |name: &Option<String>| name.clone().map_or(UsageKey::Unknown, UsageKey::Named);
-        match (self, holder) {
-            (Self::Gpu | Self::Host, _) => UsageKey::Gpu(gpu),
-            (_, None) => UsageKey::Nobody,
-            (Self::Process, Some(process)) => UsageKey::Process(gpu, process.clone()),
-            (Self::User, Some(process)) => named(&process.user),
-            (Self::Container, Some(process)) => named(&process.container_id),
-            (Self::Namespace, Some(process)) => named(&process.namespace),
-            (Self::SlurmJob, Some(process)) => named(&process.slurm_job),
-            // Two namespaces may each have a pod of one name.
-            (Self::Pod, Some(process)) => match (&process.namespace, &process.pod) {
-                (Some(namespace), Some(pod)) => UsageKey::Named(format!("{namespace}/{pod}")),
-                _ => named(&process.pod.clone().or_else(|| process.pod_uid.clone())),
-            },
+        if !self.needs_processes() {
+            return UsageKey::Gpu(gpu);
         }
+        let Some(process) = holder else { return UsageKey::Nobody };
+        let Some(label) = self.label() else { return UsageKey::Process(gpu, process.clone()) };
+        let value = |label: Option<Label>| process.get(label?);
+        let name = match (value(label.scope()), process.get(label)) {
+            (Some(scope), Some(name)) => Some(format!("{scope}/{name}")),
+            (_, name) => name.or(value(label.stand_in())).map(Into::into),
+        };
+        name.map_or(UsageKey::Unknown, UsageKey::Named)
     }
 }
 
@@ -85,7 +96,7 @@ pub enum UsageKey {
 
 /// Which groups a question will show: the `limit` for which `rank` is highest.
 #[derive(Clone, Copy)]
-pub struct Foremost<'a> {
+pub struct TopK<'a> {
     pub rank: &'a dyn Fn(&Usage) -> f64,
     pub limit: usize,
 }
@@ -95,6 +106,14 @@ pub struct Foremost<'a> {
 pub struct Omitted {
     pub groups: usize,
     pub usage: Usage,
+}
+
+/// The groups and what was omitted add up to all that the GPUs did.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct UsageReport {
+    /// One for each key, in no order.
+    pub groups: Vec<UsageGroup>,
+    pub omitted: Omitted,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use gpulore_model::time::MINUTE_MS;
 use gpulore_model::{
-    Cause, Event, EventKind, GpuId, Process, ProcessFilter, ProcessOrder, ProcessQuery, ReadError, Reader, Timestamp,
-    Window,
+    Cause, Event, EventKind, GpuId, Process, ProcessFilter, ProcessOrder, ProcessQuery, ProcessReader, ReadError,
+    Timestamp, Window,
 };
 
 /// How long before a report its process may have left the driver's list.
@@ -14,13 +14,17 @@ const JUST_BEFORE_MS: i64 = MINUTE_MS;
 const NAMES_ITS_CALLER: u32 = 119;
 
 /// The process that `event` names or, for a fault that names none, the one job that it can have hit.
-pub(crate) fn process_of(reader: &dyn Reader, gpu: GpuId, event: &Event) -> Result<Option<Arc<Process>>, ReadError> {
+pub(crate) fn process_of(
+    querier: &dyn ProcessReader,
+    gpu: GpuId,
+    event: &Event,
+) -> Result<Option<Arc<Process>>, ReadError> {
     if let Some(pid) = event.pid.filter(|_| event.xid != Some(NAMES_ITS_CALLER)) {
         let filter = ProcessFilter { pid: Some(pid), ..ProcessFilter::default() };
         let unlisted = || Arc::new(Process { pid, name: event.process_name.clone(), ..Process::default() });
-        return Ok(Some(last_seen(reader, gpu, event.at, filter)?.into_iter().next().unwrap_or_else(unlisted)));
+        return Ok(Some(last_seen(querier, gpu, event.at, filter)?.into_iter().next().unwrap_or_else(unlisted)));
     }
-    if concerns_a_process(event) { only_job(reader, gpu, event.at) } else { Ok(None) }
+    if concerns_a_process(event) { only_job(querier, gpu, event.at) } else { Ok(None) }
 }
 
 /// Whether `event` names a process, or is a fault that would hit one.
@@ -31,8 +35,12 @@ pub(crate) fn concerns_a_process(event: &Event) -> bool {
 }
 
 /// The largest process on `gpu` just before `at`, if all that held it were of one job. Otherwise it would be a guess.
-pub(crate) fn only_job(reader: &dyn Reader, gpu: GpuId, at: Timestamp) -> Result<Option<Arc<Process>>, ReadError> {
-    let mut holders = last_seen(reader, gpu, at, ProcessFilter::default())?;
+pub(crate) fn only_job(
+    querier: &dyn ProcessReader,
+    gpu: GpuId,
+    at: Timestamp,
+) -> Result<Option<Arc<Process>>, ReadError> {
+    let mut holders = last_seen(querier, gpu, at, ProcessFilter::default())?;
     holders.retain(|process| process.is_holder());
     let is_one_job = holders.windows(2).all(|pair| pair[0].job_id() == pair[1].job_id());
     Ok(holders.into_iter().next().filter(|_| is_one_job))
@@ -40,7 +48,7 @@ pub(crate) fn only_job(reader: &dyn Reader, gpu: GpuId, at: Timestamp) -> Result
 
 /// The matching processes just before `at`, the largest first.
 fn last_seen(
-    reader: &dyn Reader,
+    querier: &dyn ProcessReader,
     gpu: GpuId,
     at: Timestamp,
     filter: ProcessFilter,
@@ -48,5 +56,5 @@ fn last_seen(
     const MOST: usize = 16;
     let window = Window::new(at - JUST_BEFORE_MS, at + 1);
     let query = ProcessQuery { gpus: vec![gpu], window, filter, order: ProcessOrder::PeakMemory, limit: MOST };
-    Ok(reader.processes(&query)?.items.into_iter().map(|record| record.process).collect())
+    Ok(querier.processes(&query)?.items.into_iter().map(|record| record.process).collect())
 }

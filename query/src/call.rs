@@ -1,8 +1,8 @@
-//! One question being asked, and whatever can answer it.
+//! One question being asked: its arguments, who asks, and until when.
 
 use gpulore_model::{Access, Deadline};
 
-use crate::{Arguments, Entry, Error, ErrorKind, Tools};
+use crate::Arguments;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -44,45 +44,19 @@ pub struct Call {
     /// The zone in which the caller has already read its local times.
     pub local_zone: Option<String>,
     pub deadline: Deadline,
+    /// Who asks, where that is known. The job `last` is then the last of theirs.
+    pub user: Option<String>,
 }
 
 impl Call {
     pub fn new(arguments: Arguments, transport: Transport) -> Self {
-        Self { arguments, transport, access: Access::default(), local_zone: None, deadline: Deadline::NEVER }
-    }
-}
-
-/// `--tools`, `--gpus` and `--no-processes`.
-#[derive(Clone, Debug, Default)]
-pub struct Policy {
-    pub tools: Tools,
-    pub access: Access,
-}
-
-impl Policy {
-    pub fn offered(&self) -> Tools {
-        self.tools.filtered(|entry| !(entry.about_processes && self.access.hide_processes))
-    }
-
-    /// Raw samples are what `get_gpu_history` shows, so they are offered only with it.
-    pub fn require_export(&self) -> Result<(), Error> {
-        Entry::find("history").map_or(Ok(()), |history| self.require(history))
-    }
-
-    pub fn require(&self, question: &Entry) -> Result<(), Error> {
-        let offered = self.offered();
-        if offered.contains(question) {
-            return Ok(());
+        Self {
+            arguments,
+            transport,
+            access: Access::default(),
+            local_zone: None,
+            deadline: Deadline::NEVER,
+            user: None,
         }
-        let message = format!("{} is switched off by --tools or --no-processes; there are: {offered}", question.tool);
-        Err(Error::new(ErrorKind::UnknownTool, message))
     }
-}
-
-/// An engine, or a client of another process's. Calls block.
-pub trait Answerer: Send + Sync {
-    fn tools(&self) -> Tools;
-
-    /// The answer, as compact JSON.
-    fn ask(&self, question: &'static Entry, call: &Call) -> Result<String, Error>;
 }

@@ -4,23 +4,29 @@ use std::cell::{Cell, OnceCell, RefCell};
 
 use gpulore_model::text::{bounded, inert};
 use gpulore_model::time::{local_zone_name, parse_time};
-use gpulore_model::{Focus, History, Live, ReadError, Reader, Snapshot, Timestamp};
+use gpulore_model::{
+    Capabilities, Deadline, Hints, History, Live, PresentQuery, Querier, ReadError, Snapshot, Timestamp,
+};
 
+use crate::call::Call;
 use crate::diagnosis::Present;
 use crate::envelope::Envelope;
-use crate::error::in_argument;
-use crate::{Call, Engine, Error, Recording};
+use crate::error::{Error, in_argument};
+use crate::recorder::{Recorder, Recording};
 
 pub(crate) struct Context<'a> {
-    pub engine: &'a Engine,
+    pub recorder: Recorder<'a>,
     pub history: &'a dyn History,
+    pub capabilities: Capabilities,
+    pub deadline: Deadline,
     pub now: Timestamp,
     pub is_for_an_agent: bool,
     pub hides_processes: bool,
     hides_gpus: bool,
     live: &'a dyn Live,
+    hints: RefCell<Hints>,
     /// Opened on first use, so that a live question never waits for the store.
-    reader: OnceCell<Box<dyn Reader + 'a>>,
+    querier: OnceCell<Box<dyn Querier + 'a>>,
     notes: RefCell<Vec<String>>,
     complete: Cell<bool>,
     /// What was cut, by the name of its field. A later cut of one field replaces the note on the earlier.
@@ -28,52 +34,52 @@ pub(crate) struct Context<'a> {
 }
 
 impl<'a> Context<'a> {
-    pub fn new(engine: &'a Engine, call: &Call, history: &'a dyn History, live: &'a dyn Live) -> Self {
+    pub fn new(recorder: Recorder<'a>, call: &Call, history: &'a dyn History, live: &'a dyn Live) -> Self {
         let context = Self {
-            engine,
             history,
-            now: engine.clock.now(),
+            capabilities: history.capabilities(),
+            deadline: call.deadline.clone(),
+            now: recorder.clock.now(),
             is_for_an_agent: call.transport.is_for_an_agent(),
-            hides_processes: engine.policy.access.hide_processes || call.access.hide_processes,
-            hides_gpus: engine.policy.access.gpus.is_some() || call.access.gpus.is_some(),
+            hides_processes: recorder.hides_processes || call.access.hide_processes,
+            hides_gpus: recorder.hides_gpus || call.access.gpus.is_some(),
+            recorder,
             live,
-            reader: OnceCell::new(),
+            hints: RefCell::default(),
+            querier: OnceCell::new(),
             notes: RefCell::default(),
             complete: Cell::new(true),
             cuts: RefCell::default(),
         };
-        call.local_zone.iter().for_each(|zone| context.note_zone(zone));
+        if let Some(zone) = &call.local_zone {
+            context.note_zone(zone);
+        }
         context
     }
 
-    pub fn is_a_fleet(&self) -> bool {
-        self.engine.recording == Recording::Fleet
+    /// Says what the history is to be opened for. A question's `Period` or `Moment` does this as it begins.
+    pub fn set_hints(&self, hints: Hints) {
+        self.hints.replace(hints);
     }
 
-    /// Spares a fleet's backend what the question does not need.
-    pub fn focus(&self, focus: Focus) -> Result<(), Error> {
-        if self.is_a_fleet() {
-            self.reader()?.focus(focus);
+    pub fn querier(&self) -> Result<&dyn Querier, ReadError> {
+        self.deadline.check()?;
+        if let Some(querier) = self.querier.get() {
+            return Ok(querier.as_ref());
         }
-        Ok(())
+        let querier = self.fresh_querier()?;
+        Ok(self.querier.get_or_init(|| querier).as_ref())
     }
 
-    pub fn reader(&self) -> Result<&dyn Reader, Error> {
-        Ok(self.open_reader()?)
-    }
-
-    fn open_reader(&self) -> Result<&dyn Reader, ReadError> {
-        if let Some(reader) = self.reader.get() {
-            return Ok(reader.as_ref());
-        }
-        let reader = self.history.reader()?;
-        Ok(self.reader.get_or_init(|| reader).as_ref())
+    /// One that sees what has been stored since the question began.
+    pub fn fresh_querier(&self) -> Result<Box<dyn Querier + 'a>, ReadError> {
+        self.history.querier(&self.hints.borrow(), &self.deadline)
     }
 
     /// The present, for a live question.
-    pub fn snapshot(&self) -> Result<Snapshot, ReadError> {
-        if self.is_a_fleet()
-            && let Some(present) = self.open_reader()?.present()?
+    pub fn snapshot(&self, needed: &PresentQuery) -> Result<Snapshot, ReadError> {
+        if self.capabilities.knows_the_present
+            && let Some(present) = self.querier()?.present(needed)?
         {
             return Ok(present);
         }
@@ -81,14 +87,14 @@ impl<'a> Context<'a> {
     }
 
     /// The present, if it is known anyway: a historical question never loads the driver.
-    pub fn snapshot_if_recording(&self) -> Option<Snapshot> {
-        (self.engine.recording != Recording::Off || self.engine.simulated).then(|| self.snapshot().ok()).flatten()
+    pub fn snapshot_if_recording(&self, needed: &PresentQuery) -> Option<Snapshot> {
+        self.recorder.knows_the_present().then(|| self.snapshot(needed).ok()).flatten()
     }
 
     /// The same with the driver's state, which is known also when there is no driver.
-    pub fn present_if_recording(&self) -> Option<Present> {
-        let is_known = self.engine.recording != Recording::Off || self.engine.simulated;
-        is_known.then(|| Present::of(self.live, self.snapshot().unwrap_or_default(), self.engine.clock.as_ref()))
+    pub fn present_if_recording(&self, needed: &PresentQuery) -> Option<Present> {
+        let present = || Present::of(self.live, self.snapshot(needed).unwrap_or_default(), self.recorder.clock);
+        self.recorder.knows_the_present().then(present)
     }
 
     /// Reads the time that was given for the argument `name`.
@@ -109,15 +115,16 @@ impl<'a> Context<'a> {
         if self.hides_gpus {
             self.note("Only the GPUs that --gpus names are shown.");
         }
-        if let Some(why) = self.engine.not_ready() {
+        if let Some(why) = self.recorder.not_ready() {
             self.note(format!("Not recording: {}.", why.trim_end_matches('.')));
-        } else if is_store_empty && self.engine.recording == Recording::Off {
+        } else if is_store_empty && self.recorder.recording == Recording::Off {
             self.note("Run `gpulore serve` to record, or `gpulore import` to read a log.");
         }
     }
 
     pub fn note(&self, note: impl Into<String>) {
-        let (note, mut notes) = (note.into(), self.notes.borrow_mut());
+        let note = note.into();
+        let mut notes = self.notes.borrow_mut();
         if !notes.contains(&note) {
             notes.push(note);
         }
@@ -134,22 +141,22 @@ impl<'a> Context<'a> {
         cuts.push((field, note));
     }
 
-    /// Whether the reader has said that something may be missing from what it gave.
+    /// Whether the querier has said that something may be missing from what it gave.
     pub fn reads_were_partial(&self) -> bool {
-        self.reader.get().is_some_and(|reader| reader.caveats().iter().any(|caveat| caveat.incomplete))
+        self.querier.get().is_some_and(|querier| querier.caveats().iter().any(|caveat| caveat.incomplete))
     }
 
     pub fn envelope<T>(&self, answer: T) -> Envelope<T> {
         /// Enough to show the pattern, however many hours are damaged.
         const MAX_CAVEATS: usize = 8;
-        let caveats = self.reader.get().map(|reader| reader.caveats()).unwrap_or_default();
+        let caveats = self.querier.get().map(|querier| querier.caveats()).unwrap_or_default();
         caveats.into_iter().take(MAX_CAVEATS).for_each(|caveat| self.note(caveat.note));
         let cuts = self.cuts.borrow();
         Envelope {
             complete: self.complete.get() && !self.reads_were_partial(),
             notes: self.notes.borrow().iter().chain(cuts.iter().map(|(_, note)| note)).cloned().collect(),
             truncated: !cuts.is_empty(),
-            simulated: self.engine.simulated || self.reader.get().is_some_and(|reader| reader.is_simulated()),
+            simulated: self.recorder.simulated || self.querier.get().is_some_and(|querier| querier.is_simulated()),
             answer,
         }
     }

@@ -1,6 +1,6 @@
 //! Energy on GPUs that have no counter for it, such as those before Volta and those known from a log.
 
-use gpulore_model::{Aggregate, Detail, Metric, SeriesId};
+use gpulore_model::{Aggregate, Detail, Metric, SeriesRef};
 
 use crate::context::Context;
 use crate::error::Error;
@@ -16,14 +16,15 @@ pub(crate) fn aggregates(
     metrics: &[Metric],
     detail: Detail,
 ) -> Result<Vec<Aggregate>, Error> {
-    let reader = context.reader()?;
+    let querier = context.querier()?;
     let series = series_of(&period.gpus, metrics);
-    let mut found = reader.aggregates(&series, period.window, detail)?;
+    let mut found = querier.aggregates(&series, period.window, detail)?;
     let lacks_a_counter = |&place: &usize| series[place].metric == Metric::Energy && found[place].samples == 0;
     let places: Vec<usize> = (0..found.len()).filter(lacks_a_counter).collect();
-    let power: Vec<_> = places.iter().map(|&place| SeriesId { metric: Metric::PowerDraw, ..series[place] }).collect();
+    let power: Vec<_> =
+        places.iter().map(|&place| SeriesRef { metric: Metric::PowerDraw, ..series[place].clone() }).collect();
     let mut integrated = Vec::new();
-    for (place, power) in places.into_iter().zip(reader.aggregates(&power, period.window, Detail::Mean)?) {
+    for (place, power) in places.into_iter().zip(querier.aggregates(&power, period.window, Detail::Mean)?) {
         let Aggregate { samples, covered_ms, mean: Some(watts), .. } = power else { continue };
         let increase = Some(watts * covered_ms as f64 / 1000.0);
         found[place] = Aggregate { samples, covered_ms, increase, ..Aggregate::default() };

@@ -2,27 +2,12 @@
 
 use std::sync::Arc;
 
-use gpulore_model::{Access, Clock, Health, History, Live, ReadError, Snapshot, SourceHealth};
+use gpulore_model::{Access, Clock, Health, History, Live, ReadError, Snapshot};
 
 use crate::context::Context;
 use crate::diagnosis::{Evaluator, Fitness, Machine, Requirements};
+use crate::recorder::{Recorder, Recording};
 use crate::{Answerer, Call, Entry, Error, ErrorKind, Policy, Tools, export};
-
-/// Whether new samples are arriving.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Recording {
-    /// The store is open for one command. A live question takes a reading, and nothing else may.
-    Off,
-    /// Only for as long as an agent's session lasts.
-    Session {
-        interval_ms: i64,
-    },
-    Service {
-        interval_ms: i64,
-    },
-    /// Other machines record into a backend.
-    Fleet,
-}
 
 #[derive(Clone)]
 #[non_exhaustive]
@@ -76,11 +61,20 @@ impl Engine {
 
     /// Why samples are not being stored, if they are not.
     pub fn not_ready(&self) -> Option<String> {
-        self.health.iter().find_map(|part| part.not_ready())
+        self.recorder().not_ready()
     }
 
-    pub(crate) fn sources(&self) -> Vec<SourceHealth> {
-        self.health.iter().flat_map(|part| part.sources()).collect()
+    fn recorder(&self) -> Recorder<'_> {
+        Recorder {
+            recording: self.recording,
+            simulated: self.simulated,
+            clock: self.clock.as_ref(),
+            health: &self.health,
+            host_name: self.host_name.as_deref(),
+            evaluator: self.evaluator.as_deref(),
+            hides_gpus: self.policy.access.gpus.is_some(),
+            hides_processes: self.policy.access.hide_processes,
+        }
     }
 
     /// This machine as the policy and `access` let it be seen.
@@ -114,7 +108,7 @@ impl Engine {
     fn with_context<T>(&self, call: &Call, run: impl FnOnce(Context) -> T) -> T {
         let history = call.access.history(self.visible_history());
         let live = call.access.live(self.visible_live());
-        run(Context::new(self, call, history.as_ref(), live.as_ref()))
+        run(Context::new(self.recorder(), call, history.as_ref(), live.as_ref()))
     }
 }
 
@@ -133,15 +127,18 @@ impl Answerer for Engine {
         );
         let _entered = span.enter();
         Policy { tools: self.tools(), access: call.access.clone() }.require(question)?;
+        call.deadline.check()?;
         let run = || self.with_context(call, |context| (question.run)(question, &context, &call.arguments));
         let mut answer = run();
         // Just after a first start the store lacks the GPUs that the collector is still finding. A snapshot waits for it.
         if answer.as_ref().is_err_and(|error| error.kind == ErrorKind::UnknownGpu)
-            && matches!(self.recording, Recording::Session { .. } | Recording::Service { .. })
+            && self.recording.interval_ms().is_some()
             && self.live.snapshot().is_ok()
         {
             answer = run();
         }
+        // A read that was interrupted may have become a note or a skipped check, so such an answer is not given.
+        let answer = call.deadline.check().map_err(Error::from).and(answer);
         if answer.is_err() {
             span.record("otel.status_code", "error");
         }

@@ -1,10 +1,9 @@
 //! Raw samples as CSV, in the form that the importer reads back.
 
-use std::collections::BTreeMap;
 use std::io::Write;
 
 use gpulore_model::time::{DAY_MS, HOUR_MS, MINUTE_MS};
-use gpulore_model::{Detail, Gpu, Metric, Reader, Steps, Timestamp, Window};
+use gpulore_model::{Detail, Gpu, Hints, Metric, SeriesReader, Steps, SubjectKind, Timestamp, Window};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -40,16 +39,20 @@ pub(crate) fn write(context: Context, given: &Arguments, output: &mut dyn Write)
     gpus.sort_by(|a, b| row_order(a).cmp(&row_order(b)));
     // A slow consumer must not keep one view of the store open, so each read gets its own.
     let history = context.history;
-    let fresh_reader = || {
-        let reader = history.reader()?;
-        reader.inventory(window)?;
-        Ok::<_, Error>(reader)
+    let deadline = context.deadline.clone();
+    let fresh_querier = || {
+        deadline.check()?;
+        history.querier(&Hints::new(scope.which.host.clone(), Some(window.start)), &deadline)
     };
+    if let Some(metric) = metrics.iter().flatten().find(|metric| metric.subject() != SubjectKind::Gpu) {
+        return Err(Error::bad_argument(format!("an export's rows are GPUs; ask history for {}", metric.name())));
+    }
     let metrics = match metrics {
         Some(metrics) => metrics,
         None => {
-            let importable: Vec<Metric> = Metric::ALL.iter().copied().filter(|&m| m != Metric::ProcessCount).collect();
-            having_samples(context.reader()?, &gpus, &importable, window)?
+            let importable: Vec<Metric> =
+                Metric::OF_GPUS.iter().copied().filter(|&m| m != Metric::ProcessCount).collect();
+            having_samples(context.querier()?, &gpus, &importable, window)?
         }
     };
     drop(context);
@@ -60,14 +63,14 @@ pub(crate) fn write(context: Context, given: &Arguments, output: &mut dyn Write)
     let recorded = gpus.iter().filter_map(|gpu| gpu.recorded).reduce(Window::union);
     let mut damage = None;
     for day in recorded.and_then(|recorded| recorded.intersect(window)).into_iter().flat_map(|all| cut(all, DAY_MS)) {
-        if having_samples(fresh_reader()?.as_ref(), &gpus, &metrics, day)?.is_empty() {
+        if having_samples(fresh_querier()?.as_ref(), &gpus, &metrics, day)?.is_empty() {
             continue;
         }
         for slice in cut(day, SLICE_MS) {
-            let reader = fresh_reader()?;
-            let samples = reader.samples(&series_of(&gpus, &metrics), slice)?;
-            damage = damage.or(reader.caveats().into_iter().find(|caveat| caveat.incomplete));
-            drop(reader);
+            let querier = fresh_querier()?;
+            let samples = querier.samples(&series_of(&gpus, &metrics), slice)?;
+            damage = damage.or(querier.caveats().into_iter().find(|caveat| caveat.incomplete));
+            drop(querier);
             write_rows(&mut csv, &gpus, metrics.len(), &samples).map_err(Error::failed)?;
         }
     }
@@ -80,8 +83,13 @@ fn cut(window: Window, step_ms: i64) -> impl Iterator<Item = Window> {
     (0..steps.count()).map(move |index| steps.span(index))
 }
 
-fn having_samples(reader: &dyn Reader, gpus: &[Gpu], metrics: &[Metric], window: Window) -> Result<Vec<Metric>, Error> {
-    let found = reader.aggregates(&series_of(gpus, metrics), window, Detail::Mean)?;
+fn having_samples(
+    querier: &dyn SeriesReader,
+    gpus: &[Gpu],
+    metrics: &[Metric],
+    window: Window,
+) -> Result<Vec<Metric>, Error> {
+    let found = querier.aggregates(&series_of(gpus, metrics), window, Detail::Mean)?;
     let has_samples = |column: usize| found.iter().skip(column).step_by(metrics.len()).any(|found| found.samples > 0);
     Ok((0..metrics.len()).filter(|&column| has_samples(column)).map(|column| metrics[column]).collect())
 }
@@ -93,27 +101,30 @@ fn write_rows(
     columns: usize,
     samples: &[Vec<(Timestamp, f64)>],
 ) -> csv::Result<()> {
-    let mut rows: BTreeMap<(Timestamp, usize), Vec<Option<Number>>> = BTreeMap::new();
-    for (place, series) in samples.iter().enumerate() {
-        for &(at, value) in series {
-            let row = rows.entry((at, place / columns)).or_insert_with(|| vec![None; columns]);
-            row[place % columns] = Some(Number::sampled(value));
+    let mut cursors: Vec<_> = samples.iter().map(|series| series.iter().peekable()).collect();
+    while let Some(at) = cursors.iter_mut().filter_map(|cursor| Some(cursor.peek()?.0)).min() {
+        for (gpu, own) in gpus.iter().zip(cursors.chunks_mut(columns)) {
+            let sampled = own.iter_mut().map(|cursor| cursor.next_if(|(own_at, _)| *own_at == at));
+            let values: Vec<_> = sampled.map(|sample| sample.map(|&(_, value)| Number::sampled(value))).collect();
+            if values.iter().all(Option::is_none) {
+                continue;
+            }
+            let Gpu { host, info, .. } = gpu;
+            let (uuid, name) = (info.uuid.as_deref().map(spreadsheet_text), info.name.as_deref().map(spreadsheet_text));
+            for cell in [
+                at.to_string().into(),
+                spreadsheet_text(host),
+                info.index.map(|index| index.to_string()).unwrap_or_default().into(),
+            ]
+            .into_iter()
+            .chain([uuid, name].map(Option::unwrap_or_default))
+            {
+                csv.write_field(cell.as_bytes())?;
+            }
+            csv.write_record(
+                values.into_iter().map(|value| value.map(|value| value.0.to_string()).unwrap_or_default()),
+            )?;
         }
-    }
-    for ((at, place), values) in rows {
-        let Gpu { host, info, .. } = &gpus[place];
-        let (uuid, name) = (info.uuid.as_deref().map(spreadsheet_text), info.name.as_deref().map(spreadsheet_text));
-        for cell in [
-            at.to_string().into(),
-            spreadsheet_text(host),
-            info.index.map(|index| index.to_string()).unwrap_or_default().into(),
-        ]
-        .into_iter()
-        .chain([uuid, name].map(Option::unwrap_or_default))
-        {
-            csv.write_field(cell.as_bytes())?;
-        }
-        csv.write_record(values.into_iter().map(|value| value.map(|value| value.0.to_string()).unwrap_or_default()))?;
     }
     Ok(())
 }

@@ -1,8 +1,8 @@
 //! What every live question starts from: its GPUs as they are now, or as they were at `at`.
 
 use gpulore_model::{
-    EventKind, EventQuery, Gpu, GpuId, GpuStatus, LiveGpu, Metric, ProcessSample, Reading, Severity, Snapshot,
-    Timestamp, Window,
+    EventKind, EventQuery, Gpu, GpuId, GpuStatus, ListDetail, LiveGpu, Metric, PresentQuery, ProcessSample, Reading,
+    Severity, Snapshot, Subject, Timestamp, Window,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -15,7 +15,7 @@ use crate::render::Text;
 use crate::select::{Which, named, physical};
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]
-pub(crate) struct Instant {
+pub(crate) struct At {
     #[serde(flatten)]
     pub which: Which,
     /// A past moment to answer for: RFC 3339, Unix time, `now-2h`, `2h ago`, or a local `2026-03-01 14:05` or
@@ -71,17 +71,27 @@ static UNOBSERVED: State =
     State { status: GpuStatus::Unobserved, last_seen: None, detail: None, reading: None, processes: None };
 
 impl Moment {
-    /// Readings have at least `metrics`. A question that needs none is about processes.
-    pub fn observe(
-        context: &Context,
-        Instant { which, at }: &Instant,
-        metrics: &'static [Metric],
-    ) -> Result<Self, Error> {
-        context.focus(gpulore_model::Focus { without_processes: !metrics.is_empty(), ..which.focus(metrics) })?;
-        let moment = match context.time("at", at.as_deref())?.filter(|&at| at != context.now) {
-            Some(at) => Self::stored(context, which, at)?,
-            None if names_a_log(context, which)? => Self::stored(context, which, context.now)?,
-            None => Self::present(context, which, context.snapshot()?)?,
+    /// Readings have at least `metrics`.
+    pub fn observe(context: &Context, at: &At, metrics: &'static [Metric]) -> Result<Self, Error> {
+        Self::read(context, at, &at.which.present(metrics))
+    }
+
+    /// For a question that will ask for the process lists.
+    pub fn observe_processes(context: &Context, at: &At) -> Result<Self, Error> {
+        Self::read(
+            context,
+            at,
+            &PresentQuery { with_processes: true, ..at.which.present(&[Metric::ProcessListPartial]) },
+        )
+    }
+
+    fn read(context: &Context, At { which, at }: &At, needed: &PresentQuery) -> Result<Self, Error> {
+        let past = context.time("at", at.as_deref())?.filter(|&at| at != context.now);
+        context.set_hints(which.hints(past));
+        let moment = match past {
+            Some(at) => Self::stored(context, which, needed.metrics, at)?,
+            None if names_a_log(context, which)? => Self::stored(context, which, needed.metrics, context.now)?,
+            None => Self::present(context, which, context.snapshot(needed)?)?,
         };
         moment.note_unobserved(context);
         Ok(moment)
@@ -102,18 +112,19 @@ impl Moment {
             context.note_why_nothing_is_recorded(false);
         }
         // The snapshot may have waited for a first reading.
-        Ok(Self { gpus: which.choose(&known, |_| true)?, known, states, at: context.engine.clock.now() })
+        Ok(Self { gpus: which.choose(&known, |_| true)?, known, states, at: context.recorder.clock.now() })
     }
 
-    fn stored(context: &Context, which: &Which, at: Timestamp) -> Result<Self, Error> {
-        let reader = context.reader()?;
-        let mut known = reader.inventory(Window::new(at, at + 1))?;
+    fn stored(context: &Context, which: &Which, metrics: &[Metric], at: Timestamp) -> Result<Self, Error> {
+        let querier = context.querier()?;
+        let mut known = querier.gpus()?;
         let has_samples = |gpu: &Gpu| gpu.recorded.is_some_and(|recorded| recorded.contains(at));
         let gpus = which.choose(&known, |gpu| !(gpu.imported || gpu.retired) || has_samples(gpu))?;
         let instances = known.iter().filter(|gpu| gpu.is_mig() && gpus.iter().any(|parent| gpu.is_instance_of(parent)));
         let parents = gpus.iter().filter(|gpu| gpu.is_mig()).map(|gpu| physical(gpu, &known));
         let ids: Vec<GpuId> = gpus.iter().chain(instances).chain(parents).map(|gpu| gpu.id).collect();
-        let readings = reader.readings_at(&ids, at)?;
+        let subjects: Vec<_> = ids.iter().copied().map(Subject::Gpu).collect();
+        let readings = querier.readings_at(&subjects, metrics, at)?;
         let observed = |reading: Reading| State {
             status: GpuStatus::Ok,
             last_seen: Some(reading.at),
@@ -154,7 +165,7 @@ impl Moment {
         let (gpus, window) = (vec![gpu.id], Window::new(self.at + 1, context.now + 1));
         let query =
             EventQuery { gpus, window, kinds: vec![EventKind::DriverChanged], min_severity: Severity::Info, limit: 1 };
-        Ok(window.length_ms() > 0 && context.reader()?.events(&query)?.total > 0)
+        Ok(window.length_ms() > 0 && context.querier()?.events(&query)?.total > 0)
     }
 
     pub fn state(&self, gpu: &Gpu) -> &State {
@@ -171,7 +182,7 @@ impl Moment {
             return Ok(lists);
         }
         let moments: Vec<_> = gpus.iter().map(|gpu| (gpu.id, self.at)).collect();
-        let lists = context.reader()?.processes_at(&moments)?;
+        let lists = context.querier()?.lists_at(&moments, ListDetail::All)?;
         Ok(lists.into_iter().map(|list| list.ok_or_else(|| "none was recorded at that time".into())).collect())
     }
 
@@ -183,10 +194,10 @@ impl Moment {
 
 /// Whether `host` is an imported log's, which has no present and needs no driver.
 fn names_a_log(context: &Context, which: &Which) -> Result<bool, Error> {
-    let Some(host) = which.host.as_ref().filter(|_| !context.is_a_fleet()) else {
+    let Some(host) = which.host.as_ref() else {
         return Ok(false);
     };
-    let inventory = context.reader()?.inventory(Window::ALL)?;
+    let inventory = context.querier()?.gpus()?;
     let mut of_host = inventory.iter().filter(|gpu| gpu.host == *host).peekable();
     Ok(of_host.peek().is_some() && of_host.all(|gpu| gpu.imported))
 }

@@ -1,7 +1,7 @@
 //! What every historical question starts from: its GPUs, its window, and how much of that was observed.
 
 use gpulore_model::time::{HOUR_MS, SECOND_MS, format_duration_ms, parse_duration_ms};
-use gpulore_model::{Aggregate, Detail, Gpu, GpuId, Metric, Reader, SeriesId, Timestamp, Window};
+use gpulore_model::{Aggregate, Detail, Gpu, GpuId, Metric, SeriesReader, SeriesRef, Subject, Timestamp, Window};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -110,8 +110,8 @@ impl Period {
     /// The GPUs and the window as they were asked for.
     pub fn select(context: &Context, Scope { which, when }: &Scope, default_ms: i64) -> Result<Self, Error> {
         let asked = when.resolve(context, default_ms)?;
-        context.focus(which.focus(&[]))?;
-        let inventory = context.reader()?.inventory(asked.unwrap_or(Window::ALL))?;
+        context.set_hints(which.hints(Some(asked.unwrap_or(Window::ALL).start)));
+        let inventory = context.querier()?.gpus()?;
         let has_samples = |gpu: &Gpu| gpu.recorded.and_then(|all| all.intersect(asked.unwrap_or(all))).is_some();
         let gpus = which.choose(&inventory, |gpu| !(gpu.imported || gpu.retired) || has_samples(gpu))?;
         which.note_narrowing(context, &gpus, &inventory);
@@ -122,11 +122,11 @@ impl Period {
 
     /// Widens the window to what is stored, finds how much of it was observed, and notes what was not.
     pub fn measure(&mut self, context: &Context, lead: Metric) -> Result<(), Error> {
-        let reader = context.reader()?;
-        if self.probe(context, reader, lead)? {
-            self.widen(reader, lead)?;
+        let querier = context.querier()?;
+        if self.probe(context, querier, lead)? {
+            self.widen(querier, lead)?;
             context.note("Only hourly summaries are left of this time, so the window was widened to whole hours.");
-            self.probe(context, reader, lead)?;
+            self.probe(context, querier, lead)?;
         }
         if self.observed_ms.iter().all(|&ms| ms == 0) {
             note_nothing_observed(context, "in this window")?;
@@ -138,14 +138,14 @@ impl Period {
             context
                 .incomplete(format!("Part of the window was not observed on {gpus}; the lowest coverage is {least}%."));
         }
-        if let Recording::Session { .. } = context.engine.recording {
+        if let Recording::Session { .. } = context.recorder.recording {
             context.note(SESSION_NOTE);
         }
         Ok(())
     }
 
     /// Sets the coverage and the resolution. True if an end of the window lies where only summaries are left.
-    fn probe(&mut self, context: &Context, reader: &dyn Reader, lead: Metric) -> Result<bool, Error> {
+    fn probe(&mut self, context: &Context, querier: &dyn SeriesReader, lead: Metric) -> Result<bool, Error> {
         let mut widened = false;
         (self.observed_ms, self.resolution_ms) = (vec![0; self.gpus.len()], 0);
         let others: Vec<Metric> = SIGNS_OF_LIFE.into_iter().filter(|&metric| metric != lead).collect();
@@ -155,7 +155,7 @@ impl Period {
                 break;
             }
             let series = series_of(places.iter().map(|&place| &self.gpus[place]), metrics);
-            let found = reader.aggregates(&series, self.window, Detail::Mean)?;
+            let found = querier.aggregates(&series, self.window, Detail::Mean)?;
             for (&place, found) in places.iter().zip(found.chunks(metrics.len())) {
                 // Lists are read less often, so they would paper over the short outages that readings show.
                 let signs = || found.iter().zip(metrics);
@@ -173,10 +173,10 @@ impl Period {
         Ok(widened)
     }
 
-    fn widen(&mut self, reader: &dyn Reader, lead: Metric) -> Result<(), Error> {
+    fn widen(&mut self, querier: &dyn SeriesReader, lead: Metric) -> Result<(), Error> {
         let series = series_of(&self.gpus, &[&[lead][..], &SIGNS_OF_LIFE].concat());
         let is_summarized = |at: Timestamp| -> Result<bool, Error> {
-            Ok(reader.aggregates(&series, Window::new(at, at + 1), Detail::Mean)?.iter().any(|found| found.widened))
+            Ok(querier.aggregates(&series, Window::new(at, at + 1), Detail::Mean)?.iter().any(|found| found.widened))
         };
         let Window { start, end } = self.window;
         self.window.start = if is_summarized(start)? { start.floor(HOUR_MS) } else { start };
@@ -224,7 +224,7 @@ impl Period {
         self.gpus.iter().map(|gpu| physical(gpu, &self.inventory).id).collect()
     }
 
-    /// Looks up the GPUs that a reader's results refer to.
+    /// Looks up the GPUs that a querier's results refer to.
     pub fn by_id(&self) -> std::collections::HashMap<GpuId, &Gpu> {
         self.inventory.iter().map(|gpu| (gpu.id, gpu)).collect()
     }
@@ -248,33 +248,46 @@ impl Period {
         }
     }
 
-    /// Says on which observed GPUs the process list went unread, so that a short list is not taken for the whole.
+    /// Says on which observed GPUs the process list went unread or was partial, so that a short list is not taken for the whole.
     pub fn note_unread_lists(&self, context: &Context) -> Result<(), Error> {
         if context.hides_processes {
             return Ok(());
         }
-        let series = series_of(&self.physical(), &[Metric::ProcessCount]);
-        let lists = context.reader()?.aggregates(&series, self.window, Detail::Mean)?;
+        let series = series_of(&self.physical(), &[Metric::ProcessCount, Metric::ProcessListPartial]);
+        let found = context.querier()?.aggregates(&series, self.window, Detail::Mean)?;
+        let (lists, partial): (Vec<_>, Vec<_>) =
+            found.as_chunks().0.iter().map(|[list, partial]| (list, partial)).unzip();
         let is_short = |place: usize, list: &Aggregate| {
             let unread_ms = self.observed_ms[place] - list.covered_ms;
             unread_ms > 2 * list.resolution_ms && self.coverage(unread_ms) > 1.0 - COMPLETE_COVERAGE
         };
-        let short: Vec<usize> = (0..lists.len()).filter(|&place| is_short(place, &lists[place])).collect();
+        let short: Vec<usize> = (0..lists.len()).filter(|&place| is_short(place, lists[place])).collect();
         if !short.is_empty() {
             let gpus = self.name(short);
             context.incomplete(format!("No process list was recorded for some or all of the observed time on {gpus}."));
+        }
+        let partial: Vec<usize> = (0..partial.len()).filter(|&place| partial[place].mean > Some(0.0)).collect();
+        if !partial.is_empty() {
+            note_partial_lists(context, &self.name(partial));
         }
         Ok(())
     }
 }
 
 /// Each GPU's `metrics`, GPU by GPU.
-pub(crate) fn series_of<'a>(gpus: impl IntoIterator<Item = &'a Gpu>, metrics: &[Metric]) -> Vec<SeriesId> {
-    gpus.into_iter().flat_map(|gpu| metrics.iter().map(|&metric| SeriesId { gpu: gpu.id, metric })).collect()
+pub(crate) fn series_of<'a>(gpus: impl IntoIterator<Item = &'a Gpu>, metrics: &[Metric]) -> Vec<SeriesRef> {
+    SeriesRef::all(gpus.into_iter().map(|gpu| Subject::Gpu(gpu.id)), metrics)
+}
+
+pub(crate) fn note_partial_lists(context: &Context, gpus: &str) {
+    context.incomplete(format!(
+        "The process list of {gpus} may leave processes out: in a container, the driver lists only that container's \
+         own. Run gpulore in the host's PID namespace (--pid=host, or hostPID) to see all."
+    ));
 }
 
 pub(crate) fn note_nothing_observed(context: &Context, when: &str) -> Result<(), Error> {
-    let extent = context.reader()?.extent()?;
+    let extent = context.querier()?.extent()?;
     context.note_why_nothing_is_recorded(extent.newest_sample_at.is_none());
     context.incomplete(match extent.oldest_sample_at.zip(extent.newest_sample_at) {
         Some((oldest, newest)) => format!("Nothing was observed {when}; the store holds {oldest} to {newest}."),

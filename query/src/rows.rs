@@ -1,6 +1,6 @@
-//! The parts that several answers share: how a GPU and a process are named, and how a list is cut.
+//! The parts that several answers share: how a GPU, a host and a process are named, and how a list is cut.
 
-use gpulore_model::{Gpu, Process, ProcessKind};
+use gpulore_model::{Gpu, Process, ProcessKind, ProcessLabels};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -56,6 +56,19 @@ impl GpuName {
     }
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct HostName {
+    pub host: String,
+}
+
+/// A host's row stands in a table or CSV as a GPU's would, with the GPU's cells empty.
+impl From<&HostName> for GpuName {
+    fn from(name: &HostName) -> Self {
+        Self::of_host(Some(name.host.clone()))
+    }
+}
+
 impl From<&Gpu> for GpuName {
     fn from(gpu: &Gpu) -> Self {
         let mig = gpu.info.mig.clone();
@@ -75,44 +88,23 @@ impl From<&Gpu> for GpuName {
 pub struct ProcessName {
     pub host: String,
     pub pid: u32,
-    pub name: Option<String>,
+    #[serde(flatten)]
+    pub labels: ProcessLabels,
     pub gpu_index: Option<u32>,
     pub gpu_uuid: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub mig_uuid: Option<String>,
     /// `compute` or `graphics`.
     pub r#type: String,
-    pub user: Option<String>,
-    pub script: Option<String>,
-    pub container_id: Option<String>,
-    pub pod_uid: Option<String>,
-    pub pod: Option<String>,
-    pub namespace: Option<String>,
-    pub slurm_job: Option<String>,
 }
 
 impl ProcessName {
     pub(crate) fn new(gpu: &Gpu, process: &Process) -> Self {
-        let Process {
-            pid, kind, name, user, script, container_id, pod_uid, pod, namespace, slurm_job, mig_uuid, ..
-        } = process.clone();
-        let r#type = if kind == ProcessKind::Graphics { "graphics" } else { "compute" }.into();
-        let (host, gpu_index, gpu_uuid) = (gpu.host.clone(), gpu.index(), gpu.info.uuid.clone());
         Self {
-            host,
-            pid,
-            name,
-            gpu_index,
-            gpu_uuid,
-            mig_uuid,
-            r#type,
-            user,
-            script,
-            container_id,
-            pod_uid,
-            pod,
-            namespace,
-            slurm_job,
+            host: gpu.host.clone(),
+            pid: process.pid,
+            labels: process.into(),
+            gpu_index: gpu.index(),
+            gpu_uuid: gpu.info.uuid.clone(),
+            r#type: if process.kind == ProcessKind::Graphics { "graphics" } else { "compute" }.into(),
         }
     }
 
@@ -122,16 +114,21 @@ impl ProcessName {
             .hosts(|row| Some(&process(row).host))
             .left("GPU", |row| process(row).gpu_index)
             .right("PID", |row| process(row).pid)
-            .left("USER", |row| &process(row).user)
-            .left("PROGRAM", |row| joined([process(row).name.as_deref(), process(row).script.as_deref()], " "))
+            .left("USER", |row| &process(row).labels.user)
+            .left("PROGRAM", |row| process(row).program())
+    }
+
+    fn program(&self) -> Option<String> {
+        joined([self.labels.name.as_deref(), self.labels.script.as_deref()], " ")
     }
 
     /// Its pod, Slurm job or container.
     pub(crate) fn workload(&self) -> Option<String> {
-        let pod = self.pod.as_deref().and_then(|pod| joined([self.namespace.as_deref(), Some(pod)], "/"));
+        let labels = &self.labels;
+        let pod = labels.pod.as_deref().and_then(|pod| joined([labels.namespace.as_deref(), Some(pod)], "/"));
         (pod.map(|pod| format!("pod {pod}")))
-            .or_else(|| self.slurm_job.as_ref().map(|job| format!("job {job}")))
-            .or_else(|| self.container_id.as_ref().map(|container| format!("container {container:.12}")))
+            .or_else(|| labels.slurm_job.as_ref().map(|job| format!("job {job}")))
+            .or_else(|| labels.container_id.as_ref().map(|container| format!("container {container:.12}")))
     }
 }
 
@@ -184,7 +181,17 @@ impl Wording {
     }
 }
 
+impl<T> Default for Rows<T> {
+    fn default() -> Self {
+        Self::all(Vec::new(), Wording::default())
+    }
+}
+
 impl<T> Rows<T> {
+    pub fn is_empty(&self) -> bool {
+        self.items.is_empty()
+    }
+
     pub(crate) fn all(items: Vec<T>, wording: Wording) -> Self {
         Self { total: items.len(), items, wording }
     }

@@ -1,7 +1,7 @@
 //! Which GPUs a question is about.
 
 use gpulore_model::text::{inert, quoted};
-use gpulore_model::{Focus, Gpu, Metric};
+use gpulore_model::{Gpu, Hints, Metric, PresentQuery, Timestamp};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -23,10 +23,13 @@ impl Which {
         self.index.is_some() || self.uuid.is_some()
     }
 
-    /// These GPUs, with the `metrics` that are needed of their present and no process lists.
-    pub fn focus(&self, metrics: &'static [Metric]) -> Focus {
-        let (host, uuid) = (self.host.clone(), self.uuid.clone());
-        Focus { host, index: self.index, uuid, metrics: Some(metrics), without_processes: true }
+    pub fn hints(&self, since: Option<Timestamp>) -> Hints {
+        Hints::new(self.host.clone(), since)
+    }
+
+    /// The present of these GPUs: their statuses and `metrics`, without their process lists.
+    pub fn present(&self, metrics: &'static [Metric]) -> PresentQuery {
+        PresentQuery { index: self.index, uuid: self.uuid.clone(), metrics, with_processes: false }
     }
 
     fn matches(&self, gpu: &Gpu) -> bool {

@@ -93,12 +93,15 @@ pub(crate) struct Merger {
 }
 
 impl Merger {
-    pub fn merge<T: Copy>(&self, series: &mut Vec<Option<T>>, combine: impl Fn(T, T) -> T) {
+    pub fn merge<T: Clone>(&self, series: &mut Vec<Option<T>>, combine: impl Fn(T, T) -> T) {
         let mut merged = vec![None; self.coarse.count()];
-        for (index, step) in series.iter().enumerate() {
+        for (index, step) in series.drain(..).enumerate() {
             let into = merged.get_mut(self.coarse.index_of(self.fine.span(index).start));
-            if let Some((into, step)) = into.zip(*step) {
-                *into = Some(into.map_or(step, |earlier| combine(earlier, step)));
+            if let Some((into, step)) = into.zip(step) {
+                *into = Some(match into.take() {
+                    Some(earlier) => combine(earlier, step),
+                    None => step,
+                });
             }
         }
         *series = merged;

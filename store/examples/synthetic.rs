@@ -103,7 +103,7 @@ fn other_readings(
 /// What it reports every ten seconds.
 fn slow_readings(capped_ms: i64) -> Vec<(Metric, i64)> {
     let errors =
-        Metric::ALL.iter().filter(|metric| metric.is_counter() && ![Energy, ThrottlePowerCap].contains(metric));
+        Metric::OF_GPUS.iter().filter(|metric| metric.is_counter() && ![Energy, ThrottlePowerCap].contains(metric));
     let links = [
         (PcieGeneration, 5),
         (PcieGenerationMax, 5),

@@ -4,7 +4,6 @@ use gpulore_model::text::MAX_NAME_CHARS;
 use gpulore_model::{GpuInfo, GpuKey, Metric, ProcessList, Record, Samples, Timestamp, Window};
 
 use crate::codec::MAX_INTERVAL_MS;
-use crate::codec::owner::texts_of;
 use crate::error::Result;
 
 const MAX_MESSAGE_CHARS: usize = 4096;
@@ -50,7 +49,7 @@ pub(crate) fn check_key(key: &GpuKey) -> Result<(), String> {
 }
 
 pub(crate) fn check_processes(list: &ProcessList) -> Result<(), String> {
-    list.processes.iter().try_for_each(|sample| check_names(texts_of(&sample.process)))
+    list.processes.iter().try_for_each(|sample| check_names(sample.process.labels().map(|(_, text)| Some(text))))
 }
 
 /// The store derives the process count itself.

@@ -75,7 +75,7 @@ fn wrong(answer: &Value) -> Vec<(&'static str, Value)> {
 #[test]
 fn the_first_answer_has_every_metric_in_its_unit_on_every_surface() {
     let mut node = Node::new(&script());
-    assert_eq!(READINGS.len() + 2, Metric::ALL.len(), "a metric besides the process list's two has no row here");
+    assert_eq!(READINGS.len() + 2, Metric::OF_GPUS.len(), "a metric besides the process list's two has no row here");
     assert_eq!(wrong(&node.cli(&["metrics", "--index", "0"])), []);
     assert_eq!(wrong(&node.agent(&[]).tool("get_gpu_metrics", json!({"index": 0}))), []);
     node.serve(&[]);

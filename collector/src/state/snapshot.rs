@@ -92,7 +92,7 @@ fn reading(
     awake: Duration,
 ) -> Reading {
     let mut reading = Reading::default();
-    for metric in Metric::ALL.iter().copied() {
+    for metric in Metric::OF_GPUS.iter().copied() {
         let value = match (metric, process_count, values.get(&metric)) {
             (Metric::ProcessCount, count, _) => count.map(|count| count as i64),
             (Metric::ProcessListPartial, Err(fault), _) => Err(fault),

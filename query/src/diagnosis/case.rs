@@ -7,7 +7,7 @@ use std::rc::Rc;
 use gpulore_model::time::MINUTE_MS;
 use gpulore_model::{
     Aggregate, Cause, Detail, Event, EventKind, Gpu, GpuStatus, LiveGpu, Metric, Process, ProcessRecord, ReadError,
-    Reading, SeriesId, Step, Timestamp, Window, text,
+    Reading, SeriesRef, Step, Timestamp, Window, text,
 };
 
 use super::subject::Subject;
@@ -97,12 +97,12 @@ impl Case<'_> {
 
     /// Reads one more series, in the slots of `timeline`.
     pub fn read_track(&self, timeline: &Timeline, metric: Metric) -> Result<Track, ReadError> {
-        let series = [SeriesId { gpu: self.gpu.id, metric }];
+        let series = [SeriesRef::of_gpu(self.gpu.id, metric)];
         Ok(timeline.read(1, |steps| self.subject.reader.steps(&series, steps))?.pop().unwrap_or_default())
     }
 
     pub fn read_aggregate(&self, metric: Metric, window: Window, detail: Detail) -> Result<Aggregate, ReadError> {
-        let series = [SeriesId { gpu: self.gpu.id, metric }];
+        let series = [SeriesRef::of_gpu(self.gpu.id, metric)];
         Ok(self.subject.reader.aggregates(&series, window, detail)?.pop().unwrap_or_default())
     }
 

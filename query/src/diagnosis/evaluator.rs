@@ -7,7 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gpulore_model::time::{DAY_MS, MINUTE_MS};
-use gpulore_model::{Absence, EventQuery, FindingLog, Health, Metric, ReadError, Severity, SourceHealth};
+use gpulore_model::{
+    Absence, Deadline, EventQuery, EventRecord, FindingLog, Health, Hints, Metric, ReadError, Severity, SourceHealth,
+};
 use parking_lot::Mutex;
 
 use super::machine::Machine;
@@ -93,12 +95,12 @@ fn fingerprint(machine: &Machine, present: &Present) -> Result<u64, ReadError> {
         (gpu.status as u8, values, needs_a_reset, is_unresponsive).hash(&mut hasher);
     }
     let window = machine.last(RECENT_MS);
-    let reader = machine.history.reader()?;
-    let gpus = reader.inventory(window)?.iter().filter(|gpu| !gpu.imported).map(|gpu| gpu.id).collect();
+    let reader = machine.history.querier(&Hints::new(None, Some(window.start)), &Deadline::NEVER)?;
+    let gpus = reader.gpus()?.iter().filter(|gpu| !gpu.imported).map(|gpu| gpu.id).collect();
     let query = EventQuery { gpus, window, kinds: Vec::new(), min_severity: Severity::Info, limit: MOST_RECENT_EVENTS };
-    for (gpu, event) in reader.events(&query)?.items {
+    for EventRecord { subject, event, .. } in reader.events(&query)?.items {
         // A storm's end moves all the time, and says nothing new.
-        (gpu, event.at, event.severity, event.ended_at.filter(|_| event.count == 1)).hash(&mut hasher);
+        (subject, event.at, event.severity, event.ended_at.filter(|_| event.count == 1)).hash(&mut hasher);
     }
     Ok(hasher.finish())
 }

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use gpulore_model::time::{DAY_MS, HOUR_MS, MINUTE_MS};
 use gpulore_model::{
     Aggregate, Cause, Detail, Event, EventKind, EventQuery, Gpu, GpuId, LiveGpu, Metric, Process, ProcessFilter,
-    ProcessOrder, ProcessQuery, ProcessRecord, ReadError, Reading, SeriesId, Severity, Timestamp, Window,
+    ProcessOrder, ProcessQuery, ProcessRecord, ReadError, Reading, SeriesRef, Severity, Timestamp, Window,
 };
 
 use super::case::{Case, MachineCase, life};
@@ -69,8 +69,8 @@ pub fn gather<'a>(
     span: Window,
 ) -> Result<Host<'a>, ReadError> {
     let ids: Vec<GpuId> = gpus.iter().map(|gpu| gpu.id).collect();
-    let series = |metrics: &[Metric]| -> Vec<SeriesId> {
-        ids.iter().flat_map(|&gpu| metrics.iter().map(move |&metric| SeriesId { gpu, metric })).collect()
+    let series = |metrics: &[Metric]| -> Vec<SeriesRef> {
+        ids.iter().flat_map(|&gpu| metrics.iter().map(move |&metric| SeriesRef::of_gpu(gpu, metric))).collect()
     };
     let mut screened: Vec<Metric> = SCREENED.iter().chain(needed).copied().collect();
     screened.retain(|metric| !TRACKED.contains(metric));
@@ -133,7 +133,7 @@ fn is_job(process: &Process) -> bool {
     process.is_holder() && !NOT_JOBS.contains(&process.name.as_deref().unwrap_or(""))
 }
 
-fn screen(subject: &Subject, series: &[SeriesId], span: Window) -> Result<Vec<Aggregate>, ReadError> {
+fn screen(subject: &Subject, series: &[SeriesRef], span: Window) -> Result<Vec<Aggregate>, ReadError> {
     if series.is_empty() { Ok(Vec::new()) } else { subject.reader.aggregates(series, span, Detail::Spread) }
 }
 
@@ -141,7 +141,7 @@ fn screen(subject: &Subject, series: &[SeriesId], span: Window) -> Result<Vec<Ag
 fn read_last(subject: &Subject, gpu: &Gpu, end: Timestamp) -> Result<Option<Reading>, ReadError> {
     let mut last: Option<Reading> = None;
     for before_ms in [1, 10 * gpu.interval_ms] {
-        for reading in subject.reader.readings_at(&[gpu.id], end - before_ms)?.into_iter().flatten() {
+        if let Some(reading) = subject.reading_at(gpu.id, end - before_ms)? {
             let known = &mut last.get_or_insert_default().values;
             reading.values.into_iter().for_each(|(metric, value)| _ = known.entry(metric).or_insert(value));
         }
@@ -153,7 +153,7 @@ fn read_last(subject: &Subject, gpu: &Gpu, end: Timestamp) -> Result<Option<Read
 fn read_events(subject: &Subject, gpus: &[&Gpu], span: Window, notes: &mut Vec<String>) -> Result<Events, ReadError> {
     let read = |window, kinds: &[EventKind], min_severity| {
         let gpus = gpus.iter().map(|gpu| gpu.id).collect();
-        subject.reader.events(&EventQuery { gpus, window, kinds: kinds.to_vec(), min_severity, limit: MOST_EVENTS })
+        subject.events(&EventQuery { gpus, window, kinds: kinds.to_vec(), min_severity, limit: MOST_EVENTS })
     };
     // A GPU that was lost before the span has been silent since.
     let silences = gpus.iter().filter(|gpu| !gpu.retired).filter_map(|gpu| Some(gpu.recorded?.end - HOUR_MS));
@@ -185,7 +185,7 @@ fn read_link_changes(subject: &Subject, gpus: &[GpuId], span: Window) -> Result<
         min_severity: Severity::Info,
         limit: MOST_EVENTS,
     };
-    let mut events = subject.reader.events(&query)?.items;
+    let mut events = subject.events(&query)?.items;
     events.retain(|(_, event)| matches!(event.cause(), Some(Cause::Moved | Cause::Accepted)));
     Ok(events)
 }
@@ -201,7 +201,7 @@ fn read_best_links(
     if gpu.recorded.and_then(|recorded| recorded.intersect(before)).is_none() {
         return Ok(BTreeMap::new());
     }
-    let series = LINKS.map(|metric| SeriesId { gpu: gpu.id, metric });
+    let series = LINKS.map(|metric| SeriesRef::of_gpu(gpu.id, metric));
     let maxima = subject.reader.aggregates(&series, before, Detail::Max)?;
     Ok(LINKS.into_iter().zip(maxima).filter_map(|(metric, found)| Some((metric, found.max?))).collect())
 }

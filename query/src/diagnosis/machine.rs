@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use gpulore_model::{Clock, Gpu, Health, History, Live, ReadError, SourceHealth, Window};
+use gpulore_model::{Clock, Deadline, Gpu, Health, Hints, History, Live, ReadError, SourceHealth, Window};
 
 use super::examine::{Report, examine};
 use super::subject::{Present, Subject};
@@ -31,8 +31,8 @@ impl Machine {
 
     /// The report comes with the GPUs that its episodes refer to.
     pub(crate) fn examine(&self, present: Option<&Present>, window: Window) -> Result<(Report, Vec<Gpu>), ReadError> {
-        let reader = self.history.reader()?;
-        let inventory = reader.inventory(window)?;
+        let reader = self.history.querier(&Hints::new(None, Some(window.start)), &Deadline::NEVER)?;
+        let inventory = reader.gpus()?;
         let gpus: Vec<Gpu> = inventory.iter().filter(|gpu| !gpu.imported && !gpu.is_mig()).cloned().collect();
         let sources: Vec<SourceHealth> = self.health.iter().flat_map(|part| part.sources()).collect();
         let report = examine(&Subject {

@@ -4,7 +4,7 @@
 //! between samples; events outlive raw samples. What they saw is cut into episodes wherever all of them are silent.
 
 use gpulore_model::time::{HOUR_MS, MINUTE_MS};
-use gpulore_model::{Cause, Detail, EventKind, Metric, ReadError, SeriesId, Timestamp, Window, throttle};
+use gpulore_model::{Cause, Detail, EventKind, Metric, ReadError, SeriesRef, Timestamp, Window, throttle};
 
 use super::case::Case;
 
@@ -124,7 +124,7 @@ fn by_mask(case: &Case, reason: &Reason) -> Result<Vec<Sighting>, ReadError> {
         let slowed_ms = (step.covered_ms as f64 * share) as i64;
         sightings.push(Sighting { witness: Witness::Mask, span: slot, slowed_ms });
     }
-    let series = [SeriesId { gpu: case.gpu.id, metric: Metric::ThrottleReasons }];
+    let series = [SeriesRef::of_gpu(case.gpu.id, Metric::ThrottleReasons)];
     for window in mixed {
         let samples = case.subject.reader.samples(&series, window)?.pop().unwrap_or_default();
         // A log's spacing may have been another than its latest.

@@ -1,9 +1,12 @@
 //! What is to be diagnosed.
 
-use gpulore_model::{Clock, DriverState, Gpu, Live, Reader, Snapshot, SourceHealth, Timestamp, Window};
+use gpulore_model::{
+    Clock, DriverState, Event, EventQuery, Gpu, GpuId, Live, Metric, Page, Querier, ReadError, Reading, Snapshot,
+    SourceHealth, Timestamp, Window,
+};
 
 pub struct Subject<'a> {
-    pub reader: &'a dyn Reader,
+    pub reader: &'a dyn Querier,
     /// The selected physical GPUs.
     pub gpus: &'a [Gpu],
     /// Every visible GPU, for peers and MIG instances.
@@ -29,6 +32,16 @@ pub struct Present {
 }
 
 impl Subject<'_> {
+    pub fn reading_at(&self, gpu: GpuId, at: Timestamp) -> Result<Option<Reading>, ReadError> {
+        Ok(self.reader.readings_at(&[gpulore_model::Subject::Gpu(gpu)], Metric::OF_GPUS, at)?.pop().flatten())
+    }
+
+    /// Newest first, each with its GPU unless it concerns the whole machine.
+    pub fn events(&self, query: &EventQuery) -> Result<Page<(Option<GpuId>, Event)>, ReadError> {
+        let Page { total, items } = self.reader.events(query)?;
+        Ok(Page { total, items: items.into_iter().map(|record| (record.subject.gpu(), record.event)).collect() })
+    }
+
     /// The trouble of a part of the recorder, if it has one.
     pub fn failure_of(&self, source: &str) -> Option<&str> {
         let failed = self.sources.iter().find(|known| known.name == source && !known.ok)?;

@@ -143,7 +143,7 @@ impl Question for Diagnose {
 
     fn answer(context: &Context, Arguments { scope, active, min_severity }: Arguments) -> Result<Answer, Error> {
         let mut period = Period::select(context, &scope, DAY_MS)?;
-        let present = context.present_if_recording();
+        let present = context.present_if_recording(&scope.which.present(&[]));
         let began = period.gpus.iter().filter_map(|gpu| Some(gpu.recorded?.start)).min();
         if scope.when.window.is_none() && scope.when.start.is_none() {
             period.window.start = began.filter(|&began| period.window.contains(began)).unwrap_or(period.window.start);
@@ -152,7 +152,14 @@ impl Question for Diagnose {
         let gpus = period.physical();
         let is_all = scope.when.window.as_ref().is_some_and(|window| window.eq_ignore_ascii_case("all"));
         let is_present = is_all || reaches(period.window, context.now, 2 * SECOND_MS);
-        let report = examine(context, &scope, &period, &gpus, present.as_ref().filter(|_| is_present))?;
+        let (report, reporting_hosts) =
+            match context.querier()?.reported_episodes(&period.physical_ids(), period.window)? {
+                Some(episodes) => reported(episodes),
+                None => (
+                    examine(context, &scope, &period, &gpus, present.as_ref().filter(|_| is_present))?,
+                    BTreeMap::new(),
+                ),
+            };
         report.notes.into_iter().for_each(|note| context.note(note));
 
         let unobserved = unobserved_now(&gpus, present.as_ref());
@@ -180,15 +187,14 @@ impl Question for Diagnose {
             context
                 .note(format!("Left out by active or min_severity: {} of {found} findings.", found - troubles.len()));
         }
-        let reader = context.reader()?;
         let by_id = period.by_id();
-        let name = |episode: &Episode| match episode.gpu.map(|id| (id, by_id.get(&id))) {
-            Some((_, Some(&gpu))) => gpu.into(),
-            Some((handle, None)) => GpuName::of_host(reader.machine(handle)),
-            None => GpuName {
-                index: episode.number(NAMELESS_INDEX).map(|index| index as u32),
-                ..GpuName::of_host(this_host(context, &period).map(Into::into))
-            },
+        let name = |episode: &Episode| match episode.gpu {
+            Some(id) => by_id.get(&id).map(|&gpu| gpu.into()).unwrap_or_default(),
+            None => {
+                let host = reporting_hosts.get(&episode.variant).map(String::as_str).or(this_host(context, &period));
+                let index = episode.number(NAMELESS_INDEX).map(|index| index as u32);
+                GpuName { index, ..GpuName::of_host(host.map(Into::into)) }
+            }
         };
         let rows: Vec<Row> = troubles.into_iter().map(|trouble| row(context, name(&trouble.latest), trouble)).collect();
         let skipped = report.skipped.into_iter().map(|skip| Skipped { check: skip.check, reason: skip.reason });
@@ -222,11 +228,24 @@ impl Question for Diagnose {
 
 fn this_host<'a>(context: &'a Context, period: &'a Period) -> Option<&'a str> {
     let of_its_gpus = || period.inventory.iter().find(|gpu| !gpu.imported).map(|gpu| gpu.host.as_str());
-    context.engine.host_name.as_deref().or_else(of_its_gpus)
+    context.recorder.host_name.or_else(of_its_gpus)
 }
 
 fn is_about_this_machine(context: &Context, scope: &Scope, period: &Period) -> bool {
     !scope.which.names_one() && scope.which.host.as_deref().is_none_or(|host| Some(host) == this_host(context, period))
+}
+
+/// What the nodes have diagnosed themselves, and the host of each variant of trouble that is a whole machine's.
+fn reported(episodes: Vec<(gpulore_model::Subject, Episode)>) -> (Report, BTreeMap<String, String>) {
+    let mut report = Report::default();
+    let mut hosts = BTreeMap::new();
+    for (subject, episode) in episodes {
+        if let gpulore_model::Subject::Host(host) = subject {
+            hosts.insert(episode.variant.clone(), host.to_string());
+        }
+        report.episodes.push(episode);
+    }
+    (report, hosts)
 }
 
 fn examine(
@@ -236,16 +255,13 @@ fn examine(
     gpus: &[Gpu],
     present: Option<&Present>,
 ) -> Result<Report, Error> {
-    if let Some(episodes) = context.reader()?.reported_episodes(&period.physical_ids(), period.window)? {
-        return Ok(Report { episodes, ..Report::default() });
-    }
-    let sources = context.engine.sources();
+    let sources = context.recorder.sources();
     // Without a driver, no GPU of this machine works, whichever is asked about.
     let lacks_a_driver = present.is_some_and(|present| present.snapshot.gpus.is_empty());
     let with_machine =
         is_about_this_machine(context, scope, period) || (lacks_a_driver && gpus.iter().any(|gpu| !gpu.imported));
     let subject = Subject {
-        reader: context.reader()?,
+        reader: context.querier()?,
         gpus,
         inventory: &period.inventory,
         with_machine,
@@ -257,14 +273,12 @@ fn examine(
     };
     let report = diagnosis::examine(&subject)?;
     // An id that is handed out must be the one that is stored.
-    let sees_as_the_owner = context.hides_processes == context.engine.policy.access.hide_processes;
-    match context.engine.evaluator.as_ref().filter(|_| report.has_news && present.is_some() && sees_as_the_owner) {
+    let sees_as_the_owner = context.hides_processes == context.recorder.hides_processes;
+    match context.recorder.evaluator.filter(|_| report.has_news && present.is_some() && sees_as_the_owner) {
         Some(evaluator) => {
             evaluator.catch_up();
-            let reader = context.history.reader()?;
-            // A reader gives only the GPUs that it has listed.
-            reader.inventory(period.window)?;
-            Ok(diagnosis::examine(&Subject { reader: reader.as_ref(), ..subject })?)
+            let querier = context.fresh_querier()?;
+            Ok(diagnosis::examine(&Subject { reader: querier.as_ref(), ..subject })?)
         }
         None => Ok(report),
     }

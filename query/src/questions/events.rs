@@ -1,6 +1,6 @@
 //! `events`: what happened in a window, newest first, each with the process that it concerned.
 
-use gpulore_model::{Action, Event, EventKind, EventQuery, Metric, Process, Severity, Timestamp};
+use gpulore_model::{Action, Event, EventKind, EventQuery, EventRecord, Metric, Process, Severity, Subject, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -95,23 +95,24 @@ impl Question for Events {
         if context.hides_processes && query.kinds.iter().any(|kind| kind.is_about_a_process()) {
             context.note("Process events are switched off by --no-processes.");
         }
-        let reader = context.reader()?;
-        let found = reader.events(&query)?;
+        let querier = context.querier()?;
+        let found = querier.events(&query)?;
         let gpus = period.by_id();
-        let this_host = period.gpus.iter().find(|gpu| !gpu.imported).map(|gpu| gpu.host.clone());
         let mut rows = Vec::new();
         let mut look_ups = 0;
-        for (id, event) in found.items {
-            let gpu = id.and_then(|id| gpus.get(&id));
-            let mut process = None;
-            if let Some(gpu) = gpu.filter(|_| !context.hides_processes && blame::concerns_a_process(&event)) {
+        for EventRecord { subject, event, mut process } in found.items {
+            let needs_a_look_up = process.is_none() && !context.hides_processes && blame::concerns_a_process(&event);
+            if let Some(gpu) = subject.gpu().filter(|_| needs_a_look_up) {
                 look_ups += 1;
                 if look_ups <= MOST_LOOK_UPS {
-                    process = blame::process_of(reader, gpu.id, &event)?;
+                    process = blame::process_of(querier, gpu, &event)?;
                 }
             }
-            let machine = || GpuName::of_host(id.and_then(|handle| reader.machine(handle)).or(this_host.clone()));
-            rows.push(Row::new(gpu.map_or_else(machine, |&gpu| gpu.into()), event, process.as_deref()));
+            let name = match subject {
+                Subject::Gpu(id) => gpus.get(&id).map(|&gpu| gpu.into()).unwrap_or_default(),
+                Subject::Host(host) => GpuName::of_host((!host.is_empty()).then(|| host.to_string())),
+            };
+            rows.push(Row::new(name, event, process.as_deref()));
         }
         if look_ups > MOST_LOOK_UPS {
             let remedy = "ask for an earlier window to see the others'";

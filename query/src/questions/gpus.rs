@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::Error;
 use crate::context::Context;
 use crate::envelope::Envelope;
-use crate::moment::{Instant, Moment, Sampled};
+use crate::moment::{At, Moment, Sampled};
 use crate::question::Question;
 use crate::render::{Csv, NO_GPUS, Text};
 use crate::rows::{GpuName, Rows, Wording};
@@ -48,12 +48,12 @@ impl Question for Gpus {
         Start here to learn indices and UUIDs, or to find a free GPU. A GPU in MIG mode is listed as its instances.";
     const CSV: Option<fn(&Answer) -> Csv> = Some(|answer| Csv::of(&answer.devices.items));
 
-    type Arguments = Instant;
+    type Arguments = At;
     type Answer = Answer;
 
-    fn answer(context: &Context, instant: Instant) -> Result<Answer, Error> {
-        let moment = Moment::observe(context, &instant, &SHOWN)?;
-        instant.which.note_narrowing(context, &moment.gpus, &moment.known);
+    fn answer(context: &Context, at: At) -> Result<Answer, Error> {
+        let moment = Moment::observe(context, &at, &SHOWN)?;
+        at.which.note_narrowing(context, &moment.gpus, &moment.known);
         let instances: Vec<&Gpu> = moment.known.iter().filter(|gpu| gpu.is_mig()).collect();
         let device = |gpu: &Gpu| {
             let state = moment.state(gpu);

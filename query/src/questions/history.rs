@@ -1,23 +1,24 @@
 //! `history`: metrics as series of equal steps, each step with its minimum, mean and maximum.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use gpulore_model::time::{HOUR_MS, format_duration_ms, parse_duration_ms};
-use gpulore_model::{Metric, Steps, Timestamp};
+use gpulore_model::{FlagTimes, Metric, Step, Steps, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
 use crate::context::Context;
 use crate::envelope::Envelope;
 use crate::error::in_argument;
-use crate::foremost::{Totals, keep_foremost};
 use crate::number::Number;
-use crate::period::{Period, Scope, Span, series_of};
+use crate::period::{Period, Scope, Span};
 use crate::question::Question;
 use crate::render::{Csv, NO_GPUS, Text, sparkline};
-use crate::rows::{GpuName, Rows, Wording};
-use crate::series::{Grid, MAX_POINTS, Series, column, merge_steps};
+use crate::rows::{GpuName, HostName, Rows, Wording};
+use crate::series::{Grid, MAX_POINTS, Merger, Series, column, merge_steps};
+use crate::subjects::{Selection, Subjects};
+use crate::totals::Totals;
+use crate::{Error, flags};
 
 pub(crate) struct History;
 
@@ -44,19 +45,21 @@ pub struct Answer {
     #[serde(flatten)]
     pub grid: Grid,
     pub series: Rows<Row>,
+    /// Only where a host's metric was asked for.
+    #[serde(default, skip_serializing_if = "Rows::is_empty")]
+    pub hosts: Rows<Row<HostName>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
-pub struct Row {
+pub struct Row<S = GpuName> {
     #[serde(flatten)]
-    pub gpu: GpuName,
+    pub subject: S,
     pub metric: String,
     #[serde(flatten)]
     pub columns: Columns,
-    /// What the columns were made from, for making them coarser.
     #[serde(skip)]
-    steps: Series,
+    source: Source,
     /// Its peak as a share of the highest peak of its metric.
     #[serde(skip)]
     height: f64,
@@ -66,20 +69,52 @@ pub struct Row {
 #[non_exhaustive]
 pub struct Columns {
     pub min: Vec<Option<Number>>,
-    /// One value a step, null where the step has no sample.
+    /// One value a step, null where the step has no sample. A mask has one only where it did not change.
     pub mean: Vec<Option<Number>>,
     pub max: Vec<Option<Number>>,
+    /// For a mask: how long each flag was set in each step. One that never was is left out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seconds_by_flag: Option<BTreeMap<String, Vec<Option<Number>>>>,
 }
 
-impl Columns {
-    fn of(series: &Series) -> Self {
-        Self {
-            min: column(series, |step| Number::sampled(step.min)),
-            mean: column(series, |step| {
-                Number(Number::derived(step.mean).0.max(Number::sampled(step.min).0).min(Number::sampled(step.max).0))
+/// What a row's columns are made from, which is kept for making them coarser.
+#[derive(Clone, Debug, Default)]
+struct Source {
+    steps: Series,
+    mask: Option<(Metric, Vec<Option<FlagTimes>>)>,
+}
+
+impl Source {
+    fn columns(&self) -> Columns {
+        let mean = |step: &Step| {
+            let rounded =
+                Number::derived(step.mean).0.max(Number::sampled(step.min).0).min(Number::sampled(step.max).0);
+            (self.mask.is_none() || step.min == step.max).then_some(Number(rounded))
+        };
+        Columns {
+            min: column(&self.steps, |step| Number::sampled(step.min)),
+            mean: self.steps.iter().map(|step| mean(step.as_ref()?)).collect(),
+            max: column(&self.steps, |step| Number::sampled(step.max)),
+            seconds_by_flag: self.mask.as_ref().map(|(metric, times)| {
+                let bits: BTreeSet<u64> = times.iter().flatten().flat_map(|step| step.set_ms.keys().copied()).collect();
+                let seconds = |bit, step: &FlagTimes| Number::seconds(step.set_ms.get(&bit).copied().unwrap_or(0));
+                let column = |bit| times.iter().map(|step| Some(seconds(bit, step.as_ref()?))).collect();
+                bits.into_iter().map(|bit| (metric.info().flag_name(bit), column(bit))).collect()
             }),
-            max: column(series, |step| Number::sampled(step.max)),
         }
+    }
+}
+
+impl<S> Row<S> {
+    fn coarsen(&mut self, merger: &Merger) {
+        merger.merge(&mut self.source.steps, merge_steps);
+        if let Some((_, times)) = &mut self.source.mask {
+            merger.merge(times, |mut earlier, later| {
+                earlier += &later;
+                earlier
+            });
+        }
+        self.columns = self.source.columns();
     }
 }
 
@@ -98,66 +133,98 @@ impl Question for History {
     fn answer(context: &Context, Arguments { scope, metrics, points, step }: Arguments) -> Result<Answer, Error> {
         let metrics = metrics.unwrap_or(vec![Metric::GpuUtilization]);
         let step_ms = step.as_deref().map(parse_duration_ms).transpose().map_err(in_argument("step"))?;
-        let mut period = Period::observe(context, &scope, metrics.first().copied().unwrap_or(Metric::GpuUtilization))?;
-        let totals = keep_foremost(context, &mut period, &metrics)?;
+        let Selection { period, totals, gpus, hosts } = Selection::observe(context, &scope, &metrics)?;
         let steps = match step_ms {
             Some(step_ms) => steps_of_length(context, &period, step_ms)?,
             None => Steps::round(period.window, points.unwrap_or(60) as usize, period.shortest_step_ms()),
         };
-        let series = series_of(&period.gpus, &metrics);
-        let grid = Grid::bounded(context, steps, series.len());
-        let found = context.reader()?.steps(&series, grid.steps)?;
-        let peaks: Vec<_> =
-            found.iter().map(|steps| steps.iter().flatten().map(|step| step.max).reduce(f64::max)).collect();
-        period.note_absent_metrics(context, &metrics, &peaks.iter().map(Option::is_some).collect::<Vec<_>>());
-
-        let highest_of = |column| {
-            peaks.iter().skip(column).step_by(metrics.len()).flatten().fold(f64::MIN_POSITIVE, |a, &b| a.max(b))
-        };
-        let highest: Vec<f64> = (0..metrics.len()).map(highest_of).collect();
-        let rows = found.into_iter().enumerate().map(|(n, steps)| Row {
-            gpu: (&period.gpus[n / metrics.len()]).into(),
-            metric: metrics[n % metrics.len()].name().into(),
-            columns: Columns::of(&steps),
-            steps,
-            height: peaks[n].map_or(f64::NEG_INFINITY, |peak| peak / highest[n % metrics.len()]),
-        });
-        let wording = Wording {
-            field: "series",
-            kept: "highest of each metric",
-            remedy: "give host or index, or ask for fewer metrics",
-        };
-        let series = Rows::first_of(context, totals.count * metrics.len(), rows.collect(), wording);
-        Ok(Answer { span: period.span(), totals, grid, series })
+        let grid = Grid::bounded(context, steps, gpus.series.len() + hosts.series.len());
+        let series = rows(context, &gpus, grid.steps, "series")?;
+        period.note_absent_metrics(context, &gpus.metrics, &has_samples(&series));
+        let of_hosts = rows(context, &hosts, grid.steps, "series of hosts")?;
+        hosts.note_absent_metrics(context, &has_samples(&of_hosts));
+        Ok(Answer { span: period.span(), totals, grid, series, hosts: of_hosts })
     }
 
     fn text(answer: &Envelope<Answer>) -> Text {
-        let rows = &answer.series.items;
+        let mut charts = Vec::new();
+        for (gpu, metric, columns) in all_series(answer) {
+            charts.push(Chart { gpu: gpu.clone(), name: metric.into(), lows: &columns.min, highs: &columns.max });
+            for (flag, seconds) in columns.seconds_by_flag.iter().flatten() {
+                charts.push(Chart {
+                    gpu: gpu.clone(),
+                    name: format!("  seconds of {flag}"),
+                    lows: seconds,
+                    highs: seconds,
+                });
+            }
+        }
         // One scale for each metric, so that GPUs can be compared.
         let mut tops: HashMap<&str, f64> = HashMap::new();
-        for row in rows {
-            let top = tops.entry(&row.metric).or_default();
-            *top = top.max(extreme(&row.columns.max, f64::max).map_or(0.0, |highest| highest.0));
+        for chart in &charts {
+            let top = tops.entry(&chart.name).or_default();
+            *top = top.max(extreme(chart.highs, f64::max).map_or(0.0, |highest| highest.0));
         }
-        let table = GpuName::table(rows, |row| &row.gpu)
-            .left("METRIC", |row| &row.metric)
-            .right("MIN", |row| extreme(&row.columns.min, f64::min))
-            .right("MAX", |row| extreme(&row.columns.max, f64::max))
-            .left("", |row| sparkline(&row.columns.max, tops[row.metric.as_str()]));
+        let table = GpuName::table(&charts, |chart| &chart.gpu)
+            .left("METRIC", |chart| &chart.name)
+            .right("MIN", |chart| extreme(chart.lows, f64::min))
+            .right("MAX", |chart| extreme(chart.highs, f64::max))
+            .left("", |chart| sparkline(chart.highs, tops[chart.name.as_str()]));
         let text = answer.span.text().paragraph(answer.totals.table());
-        text.paragraph(table.or(NO_GPUS)).paragraph(answer.grid.legend(rows))
+        text.paragraph(table.or(NO_GPUS)).paragraph(answer.grid.legend(&charts))
     }
 
     fn shrink(context: &Context, answer: &mut Answer, share: f64) -> bool {
-        let Some(merger) = answer.grid.coarsen(context, share) else {
-            return answer.series.shrink(context, share, |row| row.height);
-        };
-        for row in &mut answer.series.items {
-            merger.merge(&mut row.steps, merge_steps);
-            row.columns = Columns::of(&row.steps);
+        match answer.grid.coarsen(context, share) {
+            Some(merger) => {
+                answer.series.items.iter_mut().for_each(|row| row.coarsen(&merger));
+                answer.hosts.items.iter_mut().for_each(|row| row.coarsen(&merger));
+                true
+            }
+            None if answer.hosts.items.len() > answer.series.items.len() => {
+                answer.hosts.shrink(context, share, |row| row.height)
+            }
+            None => answer.series.shrink(context, share, |row| row.height),
         }
-        true
     }
+}
+
+/// `field` names the list in the note on a cut.
+fn rows<N: Clone>(
+    context: &Context,
+    subjects: &Subjects<N>,
+    steps: Steps,
+    field: &'static str,
+) -> Result<Rows<Row<N>>, Error> {
+    let Subjects { names, count, metrics, series } = subjects;
+    let found = context.querier()?.steps(series, steps)?;
+    let covered_ms: Vec<i64> =
+        found.iter().map(|steps| steps.iter().flatten().map(|step| step.covered_ms).sum()).collect();
+    let flag_times = flags::read(context, series, &covered_ms, steps)?;
+    let peaks: Vec<_> =
+        found.iter().map(|steps| steps.iter().flatten().map(|step| step.max).reduce(f64::max)).collect();
+    let highest_of =
+        |column| peaks.iter().skip(column).step_by(metrics.len()).flatten().fold(f64::MIN_POSITIVE, |a, &b| a.max(b));
+    let highest: Vec<f64> = (0..metrics.len()).map(highest_of).collect();
+    let rows = found.into_iter().zip(flag_times).enumerate().map(|(place, (steps, times))| {
+        let metric = series[place].metric;
+        let known = |times: Vec<FlagTimes>| times.into_iter().map(|step| (step.known_ms > 0).then_some(step)).collect();
+        let source = Source { steps, mask: times.map(|times| (metric, known(times))) };
+        Row {
+            subject: names[place / metrics.len()].clone(),
+            metric: metric.name().into(),
+            columns: source.columns(),
+            source,
+            height: peaks[place].map_or(f64::NEG_INFINITY, |peak| peak / highest[place % metrics.len()]),
+        }
+    });
+    let wording =
+        Wording { field, kept: "highest of each metric", remedy: "give host or index, or ask for fewer metrics" };
+    Ok(Rows::first_of(context, count * metrics.len(), rows.collect(), wording))
+}
+
+fn has_samples<N>(rows: &Rows<Row<N>>) -> Vec<bool> {
+    rows.items.iter().map(|row| row.source.steps.iter().any(Option::is_some)).collect()
 }
 
 /// Steps of the length that was asked for, unless the samples are further apart than that.
@@ -181,6 +248,19 @@ fn steps_of_length(context: &Context, period: &Period, asked_ms: i64) -> Result<
     Ok(Steps { window, step_ms })
 }
 
+fn all_series(answer: &Answer) -> impl Iterator<Item = (GpuName, &str, &Columns)> {
+    let gpus = answer.series.items.iter().map(|row| (row.subject.clone(), row.metric.as_str(), &row.columns));
+    gpus.chain(answer.hosts.items.iter().map(|row| (GpuName::from(&row.subject), row.metric.as_str(), &row.columns)))
+}
+
+/// One line of the table.
+struct Chart<'a> {
+    gpu: GpuName,
+    name: String,
+    lows: &'a [Option<Number>],
+    highs: &'a [Option<Number>],
+}
+
 fn extreme(values: &[Option<Number>], pick: fn(f64, f64) -> f64) -> Option<Number> {
     values.iter().flatten().map(|number| number.0).reduce(pick).map(Number)
 }
@@ -191,21 +271,26 @@ fn step_by_step(answer: &Answer) -> Csv {
     struct Line<'a> {
         step_at: Timestamp,
         #[serde(flatten)]
-        gpu: &'a GpuName,
+        gpu: GpuName,
         metric: &'a str,
+        seconds_by_flag: Option<BTreeMap<&'a str, Option<Number>>>,
         min: Option<Number>,
         mean: Option<Number>,
         max: Option<Number>,
     }
-    Csv::of(answer.series.items.iter().flat_map(|row| {
-        let Columns { min, mean, max } = &row.columns;
-        min.iter().zip(mean).zip(max).enumerate().map(move |(index, ((&min, &mean), &max))| Line {
-            step_at: answer.grid.step_at(index),
-            gpu: &row.gpu,
-            metric: &row.metric,
-            min,
-            mean,
-            max,
+    Csv::of(all_series(answer).flat_map(|(gpu, metric, columns)| {
+        (0..columns.max.len()).map(move |index| {
+            let at_step = |column: &[Option<Number>]| column.get(index).copied().flatten();
+            let flags = columns.seconds_by_flag.as_ref();
+            Line {
+                step_at: answer.grid.step_at(index),
+                gpu: gpu.clone(),
+                metric,
+                seconds_by_flag: flags.map(|flags| flags.iter().map(|(flag, all)| (&**flag, at_step(all))).collect()),
+                min: at_step(&columns.min),
+                mean: at_step(&columns.mean),
+                max: at_step(&columns.max),
+            }
         })
     }))
 }

@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 use crate::Error;
 use crate::context::Context;
 use crate::envelope::Envelope;
-use crate::moment::{Instant, Moment, Sampled};
+use crate::moment::{At, Moment, Sampled};
 use crate::question::Question;
 use crate::render::{Cell, Text, UNKNOWN, pairs};
 use crate::rows::GpuName;
@@ -61,7 +61,7 @@ impl JsonSchema for EveryMetric {
     }
 
     fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
-        let names = || Metric::ALL.iter().map(|metric| metric.name());
+        let names = || Metric::OF_GPUS.iter().map(|metric| metric.name());
         let properties: Map<_, _> = names().map(|name| (name.into(), json!({"type": ["integer", "null"]}))).collect();
         schemars::json_schema!({"type": "object", "properties": properties, "required": names().collect::<Vec<_>>()})
     }
@@ -75,14 +75,14 @@ impl Question for Metrics {
         power, clocks, throttling, ECC, PCIe and NVLink, with the driver version. Needs index or uuid. \
         For a stretch of time use get_gpu_stats or get_gpu_history.";
 
-    type Arguments = Instant;
+    type Arguments = At;
     type Answer = Answer;
 
-    fn answer(context: &Context, instant: Instant) -> Result<Answer, Error> {
-        if !instant.which.names_one() {
+    fn answer(context: &Context, at: At) -> Result<Answer, Error> {
+        if !at.which.names_one() {
             return Err(Error::bad_argument("say which GPU, with index or uuid; list_gpus (`gpus`) shows them"));
         }
-        let moment = Moment::observe(context, &instant, Metric::ALL)?;
+        let moment = Moment::observe(context, &at, Metric::OF_GPUS)?;
         let [gpu] = moment.gpus.as_slice() else {
             let gpus = listed(&moment.gpus.iter().collect::<Vec<&Gpu>>());
             return Err(Error::bad_argument(format!("that fits several GPUs, so give its host or uuid: {gpus}")));
@@ -93,7 +93,7 @@ impl Question for Metrics {
             Some(reading) => reading.unavailable.get(&metric).map_or("no sample at this time", String::as_str).into(),
             None => "the GPU was not observed".into(),
         };
-        let values = Metric::ALL.iter().map(|&metric| (metric, source_of(metric).whole(metric)));
+        let values = Metric::OF_GPUS.iter().map(|&metric| (metric, source_of(metric).whole(metric)));
         let of_either = |field: fn(&Gpu) -> &Option<String>| field(gpu).clone().or_else(|| field(parent).clone());
         let is_same_driver = !moment.driver_has_changed(context, parent)?;
         if !is_same_driver {

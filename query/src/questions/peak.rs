@@ -4,19 +4,19 @@ use std::cmp::Reverse;
 use std::collections::HashSet;
 
 use gpulore_model::time::SECOND_MS;
-use gpulore_model::{Aggregate, Detail, Gpu, Metric, ProcessSample, Timestamp};
+use gpulore_model::{Aggregate, Detail, Gpu, ListDetail, Metric, ProcessSample, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::context::Context;
 use crate::envelope::Envelope;
-use crate::foremost::{Totals, keep_foremost};
 use crate::number::Number;
 use crate::period::{Period, Scope, Span, series_of};
 use crate::question::Question;
 use crate::render::{Cell, Csv, NO_GPUS, Share, Text};
 use crate::rows::{GpuName, Rows, Wording};
+use crate::totals::{Totals, keep_highest};
 
 const PEAKS: [Metric; 2] = [Metric::GpuUtilization, Metric::MemoryUsed];
 const PROCESSES_SHOWN: usize = 5;
@@ -77,9 +77,9 @@ impl Question for Peak {
 
     fn answer(context: &Context, scope: Scope) -> Result<Answer, Error> {
         let mut period = Period::observe(context, &scope, Metric::GpuUtilization)?;
-        let totals = keep_foremost(context, &mut period, &PEAKS)?;
+        let totals = keep_highest(context, &mut period, &PEAKS)?;
         let read = |metrics, detail| {
-            context.reader()?.aggregates(&series_of(&period.gpus, metrics), period.window, detail).map_err(Error::from)
+            context.querier()?.aggregates(&series_of(&period.gpus, metrics), period.window, detail).map_err(Error::from)
         };
         let (peaks, capacities) = (read(&PEAKS, Detail::Peak)?, read(&[Metric::MemoryTotal], Detail::Max)?);
         period.note_absent_metrics(context, &PEAKS, &peaks.iter().map(|peak| peak.max.is_some()).collect::<Vec<_>>());
@@ -137,7 +137,7 @@ fn holders_at(context: &Context, period: &Period, peaks: &[Aggregate]) -> Result
     let parents = period.physical_ids();
     let moments = peaks.iter().enumerate().filter_map(|(n, peak)| Some((parents[n / PEAKS.len()], peak.max_at?)));
     let moments: Vec<_> = moments.flat_map(|(gpu, at)| [(gpu, at), (gpu, at + NEXT_LIST_WITHIN_MS)]).collect();
-    let lists = context.reader()?.memory_at(&moments)?;
+    let lists = context.querier()?.lists_at(&moments, ListDetail::Memory)?;
     let mut around_peaks = lists.chunks(2);
     let (mut holders, mut unread) = (Vec::new(), Vec::new());
     for (n, peak) in peaks.iter().enumerate() {

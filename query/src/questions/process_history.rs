@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use gpulore_model::time::{MINUTE_MS, SECOND_MS};
 use gpulore_model::{
-    Gpu, GpuId, Metric, Page, ProcessFilter, ProcessOrder, ProcessQuery, ProcessRecord, ProcessSample, Steps,
-    Timestamp, Window,
+    Gpu, GpuId, ListDetail, Metric, Page, PresentQuery, ProcessFilter, ProcessOrder, ProcessQuery, ProcessRecord,
+    ProcessSample, Steps, Timestamp, Window,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -26,8 +26,8 @@ const SHORTEST_GROWTH_MS: i64 = 5 * MINUTE_MS;
 const GROWTH_POINTS: usize = 120;
 /// How many of the longest-lived processes are fitted to find those that grow fastest.
 const GROWTH_CANDIDATES: usize = 1000;
-/// A backend ranks them by slope, so fewer will do.
-const FLEET_CANDIDATES: usize = 100;
+/// Where they come ranked by slope, fewer will do.
+const RANKED_CANDIDATES: usize = 100;
 
 pub(crate) struct ProcessHistory;
 
@@ -35,16 +35,8 @@ pub(crate) struct ProcessHistory;
 pub(crate) struct Arguments {
     #[serde(flatten)]
     scope: Scope,
-    /// Only the processes with this PID.
-    pid: Option<u32>,
-    /// Only those with this in their name or script, in any letter case.
-    name: Option<String>,
-    /// Only this user's.
-    user: Option<String>,
-    /// Only those of this pod, by name or UID.
-    pod: Option<String>,
-    /// Only those of this Slurm job.
-    slurm_job: Option<String>,
+    #[serde(flatten)]
+    filter: ProcessFilter,
     /// What comes first: the highest `peak` of memory (the default), or the fastest `growth`.
     sort: Option<Sort>,
     /// How many processes. Default: 10.
@@ -106,15 +98,14 @@ impl Question for ProcessHistory {
     type Answer = Answer;
 
     fn answer(context: &Context, arguments: Arguments) -> Result<Answer, Error> {
-        let Arguments { scope, pid, name, user, pod, slurm_job, sort, limit, points } = arguments;
+        let Arguments { scope, filter, sort, limit, points } = arguments;
         let period = Period::observe(context, &scope, Metric::GpuUtilization)?;
-        context.focus(gpulore_model::Focus { without_processes: false, ..scope.which.focus(&[]) })?;
         period.note_unread_lists(context)?;
         let mig_uuid = period.gpus.iter().find(|gpu| gpu.is_mig()).and_then(|gpu| gpu.info.uuid.clone());
         let query = ProcessQuery {
             gpus: period.physical_ids(),
             window: period.window,
-            filter: ProcessFilter { pid, name: name.map(|name| name.to_lowercase()), user, pod, slurm_job, mig_uuid },
+            filter: ProcessFilter { mig_uuid, ..filter },
             order: ProcessOrder::PeakMemory,
             limit: row_limit(limit, 10),
         };
@@ -125,11 +116,15 @@ impl Question for ProcessHistory {
         let steps =
             Steps::round(period.window, points.unwrap_or(30) as usize, period.shortest_step_ms().max(SECOND_MS));
         let grid = Grid::bounded(context, steps, found.items.len());
-        let wanted: Vec<_> = found.items.iter().map(|(record, _)| (record.id, grid.steps)).collect();
-        let all_series = context.reader()?.process_steps(&wanted)?;
+        let wanted: Vec<_> = found.items.iter().map(|(record, _)| (record, grid.steps)).collect();
+        let all_series = context.querier()?.process_steps(&wanted)?;
         let gpus = period.by_id();
-        let latest =
-            LatestLists::read(context, found.items.iter().filter_map(|(record, _)| gpus.get(&record.gpu).copied()))?;
+        let needed = PresentQuery { with_processes: true, ..scope.which.present(&[]) };
+        let latest = LatestLists::read(
+            context,
+            &needed,
+            found.items.iter().filter_map(|(record, _)| gpus.get(&record.gpu).copied()),
+        )?;
         let row = |((record, growth), memory): ((ProcessRecord, Option<f64>), Series)| {
             Some(Row {
                 process: ProcessName::new(gpus.get(&record.gpu)?, &record.process),
@@ -184,8 +179,8 @@ impl Question for ProcessHistory {
 type Growing = Page<(ProcessRecord, Option<f64>)>;
 
 fn with_growth(context: &Context, period: &Period, query: &ProcessQuery) -> Result<Growing, Error> {
-    let reader = context.reader()?;
-    let Page { total, items } = reader.processes(query)?;
+    let querier = context.querier()?;
+    let Page { total, items } = querier.processes(query)?;
     let steps_of = |record: &ProcessRecord| {
         let (start, end) = (record.first_seen + START_UP_MS, record.last_seen + 1);
         // Whole minutes are read from summaries, and in a long life the seconds do not matter.
@@ -194,9 +189,11 @@ fn with_growth(context: &Context, period: &Period, query: &ProcessQuery) -> Resu
         let steps = Steps::round(settled, GROWTH_POINTS, period.shortest_step_ms());
         (settled.length_ms() >= SHORTEST_GROWTH_MS).then_some(steps)
     };
-    let wanted: Vec<_> = items.iter().filter_map(|record| Some((record.id, steps_of(record)?))).collect();
-    let fitted: HashMap<_, _> = (wanted.iter().zip(reader.process_steps(&wanted)?))
-        .filter_map(|(&(id, steps), series)| Some((id, trend::growth_per_hour(&mean_points(&series, steps))?)))
+    let wanted: Vec<_> = items.iter().filter_map(|record| Some((record, steps_of(record)?))).collect();
+    let fitted: HashMap<_, _> = (wanted.iter().zip(querier.process_steps(&wanted)?))
+        .filter_map(|(&(record, steps), series)| {
+            Some((record.id, trend::growth_per_hour(&mean_points(&series, steps))?))
+        })
         .collect();
     Ok(Page {
         total,
@@ -210,8 +207,11 @@ fn with_growth(context: &Context, period: &Period, query: &ProcessQuery) -> Resu
 
 fn fastest_growing(context: &Context, period: &Period, query: ProcessQuery) -> Result<Growing, Error> {
     let limit = query.limit;
-    let (candidates, which) =
-        if context.is_a_fleet() { (FLEET_CANDIDATES, "steepest") } else { (GROWTH_CANDIDATES, "longest-lived") };
+    let (candidates, which) = if context.capabilities.ranks_by_growth {
+        (RANKED_CANDIDATES, "steepest")
+    } else {
+        (GROWTH_CANDIDATES, "longest-lived")
+    };
     let query = ProcessQuery { order: ProcessOrder::Lifetime, limit: limit.max(candidates), ..query };
     let mut found = with_growth(context, period, &query)?;
     if found.total > found.items.len() && found.items.last().is_some_and(|(_, growth)| growth.is_some()) {
@@ -229,10 +229,10 @@ fn fastest_growing(context: &Context, period: &Period, query: ProcessQuery) -> R
 struct LatestLists(HashMap<GpuId, (Vec<ProcessSample>, bool)>);
 
 impl LatestLists {
-    fn read<'a>(context: &Context, gpus: impl Iterator<Item = &'a Gpu>) -> Result<Self, Error> {
+    fn read<'a>(context: &Context, needed: &PresentQuery, gpus: impl Iterator<Item = &'a Gpu>) -> Result<Self, Error> {
         let gpus: HashMap<GpuId, &Gpu> = gpus.map(|gpu| (gpu.id, gpu)).collect();
         let is_live = gpus.values().any(|gpu| !gpu.imported);
-        let live = is_live.then(|| context.snapshot_if_recording()).flatten().unwrap_or_default().gpus;
+        let live = is_live.then(|| context.snapshot_if_recording(needed)).flatten().unwrap_or_default().gpus;
         let (mut lists, mut last_moments) = (HashMap::new(), Vec::new());
         for (id, gpu) in gpus {
             let present = live.iter().find(|live| live.host == gpu.host && live.info.uuid == gpu.info.uuid);
@@ -241,7 +241,7 @@ impl LatestLists {
                 None => last_moments.extend(gpu.recorded.map(|recorded| (id, recorded.end - gpu.interval_ms.max(1)))),
             }
         }
-        let stored = context.reader()?.processes_at(&last_moments)?;
+        let stored = context.querier()?.lists_at(&last_moments, ListDetail::Memory)?;
         lists.extend(last_moments.iter().zip(stored).filter_map(|(&(id, _), list)| Some((id, (list?, false)))));
         Ok(Self(lists))
     }

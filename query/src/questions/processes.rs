@@ -3,14 +3,15 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use gpulore_model::{Gpu, GpuStatus};
+use gpulore_model::{Gpu, GpuStatus, Metric};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::context::Context;
 use crate::envelope::Envelope;
-use crate::moment::{Instant, Moment, Sampled};
+use crate::moment::{At, Moment, Sampled};
+use crate::period::note_partial_lists;
 use crate::question::Question;
 use crate::render::{Csv, Text};
 use crate::rows::{ProcessName, Rows, Wording};
@@ -45,12 +46,12 @@ impl Question for Processes {
     const ABOUT_PROCESSES: bool = true;
     const CSV: Option<fn(&Answer) -> Csv> = Some(|answer| Csv::of(&answer.processes.items));
 
-    type Arguments = Instant;
+    type Arguments = At;
     type Answer = Answer;
 
-    fn answer(context: &Context, instant: Instant) -> Result<Answer, Error> {
-        let moment = Moment::observe(context, &instant, &[])?;
-        instant.which.note_narrowing(context, &moment.gpus, &moment.known);
+    fn answer(context: &Context, at: At) -> Result<Answer, Error> {
+        let moment = Moment::observe_processes(context, &at)?;
+        at.which.note_narrowing(context, &moment.gpus, &moment.known);
         let parents: Vec<&Gpu> = moment.gpus.iter().map(|gpu| physical(gpu, &moment.known)).collect();
         let mut rows = Vec::new();
         let mut unread: BTreeMap<String, Vec<&Gpu>> = BTreeMap::new();
@@ -72,6 +73,11 @@ impl Question for Processes {
         }
         for (why, gpus) in unread {
             context.incomplete(format!("There is no process list of {}: {why}.", named(&gpus, &moment.gpus)));
+        }
+        let is_partial = |gpu: &&Gpu| moment.state(gpu).value(Metric::ProcessListPartial) > Some(0.0);
+        let partial: Vec<&Gpu> = parents.into_iter().filter(is_partial).collect();
+        if !partial.is_empty() {
+            note_partial_lists(context, &named(&partial, &moment.gpus));
         }
         let wording = Wording { field: "processes", kept: "largest", remedy: "give host or index to see others" };
         Ok(Answer { sampled: moment.sampled(), count: rows.len(), processes: Rows::all(rows, wording) })

@@ -3,27 +3,26 @@
 use std::collections::BTreeMap;
 
 use gpulore_model::exported::word;
-use gpulore_model::{Aggregate, Detail, Metric, SeriesId, Steps, Timestamp, Window};
+use gpulore_model::{Aggregate, Detail, Metric};
 use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
 use crate::context::Context;
-use crate::energy;
 use crate::envelope::Envelope;
-use crate::foremost::{Totals, keep_foremost};
+use crate::figures::{self, Figures, GaugeFigures, Trend};
 use crate::number::Number;
-use crate::period::{Period, Scope, Span, series_of};
+use crate::period::{Period, Scope, Span};
 use crate::question::Question;
 use crate::render::{Cell, Csv, NO_GPUS, Share, Text};
-use crate::rows::{GpuName, Rows, Wording};
-use crate::series::mean_points;
-use crate::trend::{self, Direction};
+use crate::rows::{GpuName, HostName, Rows, Wording};
+use crate::subjects::{Selection, Subjects};
+use crate::totals::Totals;
+use crate::trend::Direction;
+use crate::{Error, energy};
 
 const DEFAULT_METRICS: [Metric; 4] =
     [Metric::GpuUtilization, Metric::MemoryUsed, Metric::PowerDraw, Metric::Temperature];
-const TREND_POINTS: usize = 170;
 
 pub(crate) struct Stats;
 
@@ -43,60 +42,18 @@ pub struct Answer {
     #[serde(flatten)]
     pub totals: Totals,
     pub gpus: Rows<Row>,
+    /// Only where a host's metric was asked for.
+    #[serde(default, skip_serializing_if = "Rows::is_empty")]
+    pub hosts: Rows<Row<HostName>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
-pub struct Row {
+pub struct Row<S = GpuName> {
     #[serde(flatten)]
-    pub gpu: GpuName,
+    pub subject: S,
     #[schemars(with = "BTreeMap<String, Figures>")]
     pub metrics: IndexMap<String, Figures>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct Figures {
-    pub samples: u64,
-    /// The share of the window that the samples stand for, from 0 to 1.
-    pub coverage: Number,
-    #[serde(flatten)]
-    pub gauge: Option<GaugeFigures>,
-    #[serde(flatten)]
-    pub counter: Option<CounterFigures>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct GaugeFigures {
-    pub min: Option<Number>,
-    pub max: Option<Number>,
-    pub max_at: Option<Timestamp>,
-    pub mean: Option<Number>,
-    pub stddev: Option<Number>,
-    pub p50: Option<Number>,
-    pub p95: Option<Number>,
-    pub p99: Option<Number>,
-    pub approximate: bool,
-    /// The mean of the equally long window before.
-    pub previous_mean: Option<Number>,
-    pub trend: Trend,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct Trend {
-    pub direction: Direction,
-    pub per_hour: Option<Number>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct CounterFigures {
-    /// After a reset, the counter's new value counts.
-    #[serde(deserialize_with = "Option::deserialize")]
-    pub increase: Option<Number>,
-    pub resets: Option<u64>,
 }
 
 impl Question for Stats {
@@ -104,7 +61,8 @@ impl Question for Stats {
     const SHORT: &str = "stats";
     const TITLE: &str = "Aggregates and the trend of any metric";
     const DESCRIPTION: &str = "Minimum, maximum, mean, percentiles and trend of any metric over a window, beside the \
-        mean of the window before; for a counter, its increase. Pick this for how high, how typical, or whether it \
+        mean of the window before; for a counter, its increase; for a mask, the seconds under each flag. \
+        Pick this for how high, how typical, or whether it \
         is rising. For the shape over time use get_gpu_history.";
     const CSV: Option<fn(&Answer) -> Csv> = Some(|answer| Csv::of(lines(answer)));
 
@@ -113,38 +71,24 @@ impl Question for Stats {
 
     fn answer(context: &Context, Arguments { scope, metrics }: Arguments) -> Result<Answer, Error> {
         let metrics = metrics.unwrap_or(DEFAULT_METRICS.into());
-        let mut period = Period::observe(context, &scope, metrics.first().copied().unwrap_or(Metric::GpuUtilization))?;
-        let totals = keep_foremost(context, &mut period, &metrics)?;
-        let (reader, window, series) = (context.reader()?, period.window, series_of(&period.gpus, &metrics));
-        let found = energy::aggregates(context, &period, &metrics, Detail::Percentiles)?;
-        period.note_absent_metrics(context, &metrics, &found.iter().map(|found| found.samples > 0).collect::<Vec<_>>());
-
-        let gauges: Vec<SeriesId> = series.iter().copied().filter(|series| !series.metric.is_counter()).collect();
-        let before = Window::new((window.start - window.length_ms()).max(Timestamp::EPOCH), window.start);
-        let mut previous = reader.aggregates(&gauges, before, Detail::Mean)?.into_iter();
-        let steps = Steps::round(window, TREND_POINTS, period.shortest_step_ms());
-        let mut trends =
-            reader.steps(&gauges, steps)?.into_iter().map(|series| trend::estimate(&mean_points(&series, steps)));
-
-        let mut figures = series.iter().zip(&found).map(|(&SeriesId { metric, .. }, found)| {
-            let gauge =
-                (!metric.is_counter()).then(|| Some(gauge_figures(found, previous.next()?.mean, trends.next()?)));
-            let counter = CounterFigures { increase: found.increase.map(Number::sampled), resets: found.resets };
-            let coverage = Number::share(period.coverage(found.covered_ms));
-            let counter = metric.is_counter().then_some(counter);
-            (metric.name().to_owned(), Figures { samples: found.samples, coverage, gauge: gauge.flatten(), counter })
-        });
-        let rows = period
-            .gpus
-            .iter()
-            .map(|gpu| Row { gpu: gpu.into(), metrics: figures.by_ref().take(metrics.len()).collect() });
-        let gpus = Rows::first_of(context, totals.count, rows.collect(), Wording::gpus("highest in the first metric"));
-        Ok(Answer { span: period.span(), totals, gpus })
+        let Selection { period, totals, gpus, hosts } = Selection::observe(context, &scope, &metrics)?;
+        let has_samples = |found: &[Aggregate]| found.iter().map(|found| found.samples > 0).collect::<Vec<_>>();
+        let of_gpus = energy::aggregates(context, &period, &gpus.metrics, Detail::Percentiles)?;
+        period.note_absent_metrics(context, &gpus.metrics, &has_samples(&of_gpus));
+        let of_hosts = context.querier()?.aggregates(&hosts.series, period.window, Detail::Percentiles)?;
+        hosts.note_absent_metrics(context, &has_samples(&of_hosts));
+        let host_wording = Wording { field: "hosts", kept: "first", remedy: "give host to see others" };
+        Ok(Answer {
+            span: period.span(),
+            totals,
+            gpus: rows(context, &period, gpus, &of_gpus, Wording::gpus("highest in the first metric"))?,
+            hosts: rows(context, &period, hosts, &of_hosts, host_wording)?,
+        })
     }
 
     fn text(answer: &Envelope<Answer>) -> Text {
         let lines = lines(answer);
-        let mut table = GpuName::table(&lines, |line| line.gpu).left("METRIC", |line| line.metric);
+        let mut table = GpuName::table(&lines, |line| &line.gpu).left("METRIC", |line| line.metric);
         for (heading, figure) in GAUGE_COLUMNS {
             table = table.right(heading, |line| line.figures.gauge.as_ref().and_then(figure)).if_known();
         }
@@ -155,36 +99,41 @@ impl Question for Stats {
             .if_known()
             .right("OBSERVED", |line| Share(line.figures.coverage))
             .left("TREND", |line| line.figures.gauge.as_ref().map(|gauge| &gauge.trend))
+            .if_known()
+            .left("FLAGS", |line| line.figures.seconds_by_flag.as_ref().map(flags))
             .if_known();
         answer.span.text().paragraph(answer.totals.table()).paragraph(table.or(NO_GPUS))
     }
 
     fn shrink(context: &Context, answer: &mut Answer, share: f64) -> bool {
-        answer.gpus.shrink(context, share, |row| {
+        let highest = |row: &Row| {
             let highest = row.metrics.first().and_then(|(_, figures)| match (&figures.gauge, &figures.counter) {
                 (Some(gauge), _) => gauge.max,
                 (_, counter) => counter.as_ref()?.increase,
             });
             highest.map_or(f64::NEG_INFINITY, |number| number.0)
-        })
+        };
+        if answer.hosts.items.len() > answer.gpus.items.len() {
+            answer.hosts.shrink(context, share, |_| 0.0)
+        } else {
+            answer.gpus.shrink(context, share, highest)
+        }
     }
 }
 
-fn gauge_figures(found: &Aggregate, previous_mean: Option<f64>, trend: trend::Trend) -> GaugeFigures {
-    let [p50, p95, p99] = found.percentiles.map_or([None; 3], |all| all.map(|value| Some(Number::sampled(value))));
-    GaugeFigures {
-        min: found.min.map(Number::sampled),
-        max: found.max.map(Number::sampled),
-        max_at: found.max_at,
-        mean: found.mean.map(Number::derived),
-        stddev: found.stddev.map(Number::derived),
-        p50,
-        p95,
-        p99,
-        approximate: found.approximate,
-        previous_mean: previous_mean.map(Number::derived),
-        trend: Trend { direction: trend.direction, per_hour: trend.per_hour.map(|rate| Number::significant(rate, 5)) },
-    }
+fn rows<N>(
+    context: &Context,
+    period: &Period,
+    subjects: Subjects<N>,
+    found: &[Aggregate],
+    wording: Wording,
+) -> Result<Rows<Row<N>>, Error> {
+    let mut figures = figures::of(context, period, &subjects.series, found)?.into_iter();
+    let rows = subjects.names.into_iter().map(|subject| {
+        let names = subjects.metrics.iter().map(|metric| metric.name().to_owned());
+        Row { subject, metrics: names.zip(&mut figures).collect() }
+    });
+    Ok(Rows::first_of(context, subjects.count, rows.collect(), wording))
 }
 
 type Figure = fn(&GaugeFigures) -> Option<Number>;
@@ -199,19 +148,29 @@ const GAUGE_COLUMNS: [(&str, Figure); 7] = [
     ("MEAN BEFORE", |gauge| gauge.previous_mean),
 ];
 
-/// One metric of one GPU, in a table or CSV.
+/// One metric of one GPU or host, in a table or CSV.
 #[derive(Serialize, JsonSchema)]
 struct Line<'a> {
     #[serde(flatten)]
-    gpu: &'a GpuName,
+    gpu: GpuName,
     metric: &'a str,
     #[serde(flatten)]
     figures: &'a Figures,
 }
 
 fn lines(answer: &Answer) -> Vec<Line<'_>> {
-    let rows = answer.gpus.items.iter();
-    rows.flat_map(|row| row.metrics.iter().map(|(metric, figures)| Line { gpu: &row.gpu, metric, figures })).collect()
+    let gpus = answer.gpus.items.iter().map(|row| (row.subject.clone(), &row.metrics));
+    let hosts = answer.hosts.items.iter().map(|row| (GpuName::from(&row.subject), &row.metrics));
+    let lines = gpus.chain(hosts).flat_map(|(gpu, metrics)| {
+        metrics.iter().map(move |(metric, figures)| Line { gpu: gpu.clone(), metric, figures })
+    });
+    lines.collect()
+}
+
+/// `sw_power_cap 3400 s, gpu_idle 200 s`.
+fn flags(seconds_by_flag: &BTreeMap<String, Number>) -> String {
+    let each: Vec<_> = seconds_by_flag.iter().map(|(flag, seconds)| format!("{flag} {} s", seconds.cell())).collect();
+    if each.is_empty() { "none".into() } else { each.join(", ") }
 }
 
 impl Cell for Trend {

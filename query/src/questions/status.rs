@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bytesize::ByteSize;
-use gpulore_model::{Extent, Metric, SourceHealth, Timestamp};
+use gpulore_model::{Extent, Metric, PresentQuery, SourceHealth, SubjectKind, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -47,6 +47,9 @@ pub struct MetricRow {
     pub name: String,
     pub unit: String,
     pub description: String,
+    /// It is the machine's own, not a GPU's.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub of_host: bool,
 }
 
 impl Question for Status {
@@ -62,38 +65,43 @@ impl Question for Status {
     type Answer = Answer;
 
     fn answer(context: &Context, _: Arguments) -> Result<Answer, Error> {
-        let engine = context.engine;
+        let recorder = &context.recorder;
         // Gives a collector that has only just started the time for its first reading.
-        if !context.is_a_fleet() {
-            context.snapshot_if_recording();
+        if recorder.recording.interval_ms().is_some() {
+            context.snapshot_if_recording(&PresentQuery::ALL);
         }
         // This is the question that explains a broken store, so it must outlive one.
-        let extent = context.reader().and_then(|reader| Ok(reader.extent()?)).unwrap_or_else(|error| {
+        let extent = context.querier().and_then(|querier| querier.extent()).unwrap_or_else(|error| {
             context.incomplete(format!("History cannot be read: {error}."));
             Extent::default()
         });
-        let (interval_ms, note) = match engine.recording {
+        let (interval_ms, note) = match recorder.recording {
             Recording::Service { interval_ms } => (Some(interval_ms), None),
             Recording::Session { interval_ms } => (Some(interval_ms), Some(crate::period::SESSION_NOTE)),
             Recording::Off => (None, Some("Nothing is being recorded; run `gpulore serve` to start.")),
             Recording::Fleet => (None, Some("This process records nothing: it reads what the nodes export.")),
         };
         note.into_iter().for_each(|note| context.note(note));
-        let not_ready = engine.not_ready();
+        let not_ready = recorder.not_ready();
         not_ready.iter().for_each(|why| context.incomplete(format!("Not ready: {}.", why.trim_end_matches('.'))));
 
         let mut figures = BTreeMap::new();
-        for (name, value) in engine.health.iter().flat_map(|part| part.figures()) {
+        for (name, value) in recorder.health.iter().flat_map(|part| part.figures()) {
             figures.entry(name.to_owned()).or_insert(Number(0.0)).0 += value;
         }
         let describe = |metric: &Metric| {
             let info = metric.info();
-            MetricRow { name: info.name.into(), unit: info.unit.into(), description: info.description.into() }
+            MetricRow {
+                name: info.name.into(),
+                unit: info.unit.into(),
+                description: info.description.into(),
+                of_host: info.subject == SubjectKind::Host,
+            }
         };
         Ok(Answer {
             version: env!("CARGO_PKG_VERSION").into(),
             collecting: interval_ms.is_some() && not_ready.is_none(),
-            fleet: engine.recording == Recording::Fleet,
+            fleet: recorder.recording == Recording::Fleet,
             interval_seconds: interval_ms.map(Number::seconds),
             oldest_sample_at: extent.oldest_sample_at,
             newest_sample_at: extent.newest_sample_at,
@@ -101,7 +109,7 @@ impl Question for Status {
             rejected_samples: figures.remove("rejected_samples"),
             figures,
             sources: Rows::all(
-                engine.sources(),
+                recorder.sources(),
                 Wording { field: "sources", kept: "failing", remedy: "ask over HTTP for all" },
             ),
             metrics: Metric::ALL.iter().map(describe).collect(),

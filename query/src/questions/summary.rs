@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::Error;
 use crate::context::Context;
 use crate::envelope::Envelope;
-use crate::moment::{Instant, Moment, Sampled};
+use crate::moment::{At, Moment, Sampled};
 use crate::number::{Number, whole};
 use crate::question::Question;
 use crate::render::{Cell, Exact, Text, UNKNOWN, pairs};
@@ -48,12 +48,12 @@ impl Question for Summary {
     const DESCRIPTION: &str = "Mean utilization, total memory and power, and the highest temperature over all GPUs, \
         now or at a past moment. The smallest answer to how busy a machine or a fleet is.";
 
-    type Arguments = Instant;
+    type Arguments = At;
     type Answer = Answer;
 
-    fn answer(context: &Context, instant: Instant) -> Result<Answer, Error> {
-        let moment = Moment::observe(context, &instant, &TOTALLED)?;
-        instant.which.note_narrowing(context, &moment.gpus, &moment.known);
+    fn answer(context: &Context, at: At) -> Result<Answer, Error> {
+        let moment = Moment::observe(context, &at, &TOTALLED)?;
+        at.which.note_narrowing(context, &moment.gpus, &moment.known);
         let states = || moment.gpus.iter().map(|gpu| moment.state(gpu));
         let ok_count = states().filter(|state| state.status == GpuStatus::Ok).count();
         let values = |metric: Metric| {

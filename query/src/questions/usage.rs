@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use gpulore_model::time::HOUR_MS;
-use gpulore_model::{Detail, Foremost, Gpu, GpuId, Grouping, Metric, Omitted, UsageGroup, UsageKey};
+use gpulore_model::{Detail, Gpu, GpuId, Grouping, Metric, TopK, UsageGroup, UsageKey, UsageReport};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -118,11 +118,11 @@ impl Question for Usage {
             };
             amount.unwrap_or(f64::NEG_INFINITY)
         };
-        let (reader, ids, limit) = (context.reader()?, period.physical_ids(), row_limit(limit, 20));
-        let (mut found, omitted) = match group_by {
-            Grouping::Process => reader.usage_by_process(&ids, period.window, Foremost { rank: &rank, limit })?,
-            _ => (reader.usage(&ids, period.window, group_by)?, Omitted::default()),
-        };
+        let limit = row_limit(limit, 20);
+        // Hosts are summed from all their GPUs, so no GPU may be left out.
+        let top = group_by.needs_processes().then_some(TopK { rank: &rank, limit });
+        let UsageReport { groups: mut found, omitted } =
+            context.querier()?.usage(&period.physical_ids(), period.window, group_by, top)?;
         note_methods(context, &period)?;
         let gpus = period.by_id();
         if group_by == Grouping::Host {
@@ -237,7 +237,7 @@ fn note_methods(context: &Context, period: &Period) -> Result<(), Error> {
         context.note("Usage is that of the whole physical GPU.");
     }
     let metrics = [Metric::GpuUtilization, Metric::Energy, Metric::PowerDraw];
-    let found = context.reader()?.aggregates(&series_of(&period.physical(), &metrics), period.window, Detail::Mean)?;
+    let found = context.querier()?.aggregates(&series_of(&period.physical(), &metrics), period.window, Detail::Mean)?;
     let has: Vec<[bool; 3]> =
         found.as_chunks().0.iter().map(|found| found.each_ref().map(|found| found.samples > 0)).collect();
     let note_where = |applies: fn([bool; 3]) -> bool, what: &str| {

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use gpulore_model::{
-    Absence, Access, Clock, DriverState, Episode, FindingKind, GpuInfo, GpuKey, GpuStatus, History, Live, LiveGpu,
-    ProcessList, ReadError, Reading, Samples, Sink, Snapshot, Window,
+    Absence, Access, Clock, Deadline, DriverState, Episode, FindingKind, GpuInfo, GpuKey, GpuStatus, Hints, History,
+    Live, LiveGpu, ProcessList, ReadError, Reading, Samples, Sink, Snapshot, Window,
 };
 use gpulore_query::{Call, Evaluator, Fitness, Recording, Transport};
 use parking_lot::Mutex;
@@ -88,8 +88,8 @@ impl Recorder {
     }
 
     fn stored(&self, kind: FindingKind) -> Vec<Episode> {
-        let reader = self.node.store.reader().unwrap();
-        let gpus: Vec<_> = reader.inventory(Window::ALL).unwrap().iter().map(|gpu| gpu.id).collect();
+        let reader = self.node.store.querier(&Hints::default(), &Deadline::NEVER).unwrap();
+        let gpus: Vec<_> = reader.gpus().unwrap().iter().map(|gpu| gpu.id).collect();
         reader.episodes(&gpus, Window::ALL).unwrap().into_iter().filter(|episode| episode.kind == kind).collect()
     }
 

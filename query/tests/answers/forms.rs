@@ -73,7 +73,7 @@ fn csv_has_the_same_columns_with_and_without_rows_and_no_formula() {
     let steps =
         shown(&node, "history", json!({"window": "all", "step": "1h", "metrics": "power_draw_watts"}), Entry::csv);
     let lines: Vec<&str> = steps.lines().collect();
-    assert!(lines.len() == 3 && lines[0].ends_with("metric,min,mean,max"), "{steps}");
+    assert!(lines.len() == 3 && lines[0].ends_with(",min,mean,max"), "{steps}");
     assert!(lines[2].starts_with("2026-03-01T01:00:00Z,node,0,") && lines[2].ends_with(",70,70,70"), "{steps}");
 }
 

@@ -1,11 +1,12 @@
 //! Steps, counters, and answers that are cut to fit an agent.
 
 use gpulore_model::Metric::*;
+use gpulore_model::throttle;
 use gpulore_query::{ErrorKind, Transport};
 use serde_json::{Value, json};
 
-use crate::node::{Moment, Node, python};
-use crate::{HOUR, MINUTE, free, h100, noted, one_gpu, time};
+use crate::node::{Loaded, Moment, Node, python};
+use crate::{HOUR, MINUTE, free, h100, noted, one_gpu, one_gpu_for, time};
 
 #[test]
 fn steps_are_round_begin_at_their_multiples_and_show_gaps() {
@@ -49,6 +50,51 @@ fn energy_without_a_counter_is_integrated_from_power_and_never_across_a_gap() {
     assert!(noted(&answer, "integrated from power") && !noted(&answer, "want of samples"), "{answer}");
     let kwh = node.ask("usage", json!({"window": "2h"}))["total"]["energy_kwh"].as_f64().unwrap();
     crate::assert_near(joules, kwh * 3.6e6, 1e-4);
+}
+
+#[test]
+fn a_mask_has_the_seconds_under_each_flag_and_no_mean() {
+    let mask = |second: i64| match second {
+        ..600 => throttle::IDLE,
+        4000..4100 => throttle::POWER_CAP | throttle::HW_THERMAL | 0x400,
+        _ => throttle::POWER_CAP,
+    };
+    let node = one_gpu_for(50 * HOUR, |second| free().with(ThrottleReasons, mask(second) as f64)).load();
+    let short = one_gpu(|second| free().with(ThrottleReasons, mask(second) as f64)).load();
+    let arguments = json!({"metrics": "throttle_reasons_mask", "window": "all"});
+    let figures =
+        |node: &Loaded| node.ask("stats", arguments.clone())["gpus"][0]["metrics"]["throttle_reasons_mask"].take();
+    let found = figures(&short);
+    let seconds = json!({"gpu_idle": 600, "sw_power_cap": 6600, "hw_thermal_slowdown": 100, "unknown_0x400": 100});
+    assert_eq!(found["seconds_by_flag"], seconds);
+    for field in ["mean", "stddev", "p50", "p95", "p99", "previous_mean"] {
+        assert_eq!(found.get(field), Some(&Value::Null), "{field}");
+    }
+    // Samples are 130 s apart there, and five of them are idle.
+    let days = figures(&node);
+    assert_eq!(
+        json!([days["seconds_by_flag"]["gpu_idle"], days["seconds_by_flag"]["hw_thermal_slowdown"]]),
+        json!([650, 130])
+    );
+
+    let history = short.ask("history", json!({"metrics": "throttle_reasons_mask", "window": "all", "step": "30m"}));
+    let series = &history["series"][0];
+    assert_eq!(series["mean"], json!([null, 4, null, 4]));
+    assert_eq!(series["seconds_by_flag"]["sw_power_cap"], json!([1200, 1800, 1800, 1800]));
+}
+
+#[test]
+fn a_partial_process_list_makes_the_process_questions_incomplete_while_it_lasts() {
+    let node = one_gpu(|second| free().with(ProcessListPartial, f64::from(second >= HOUR))).load();
+    for (start, is_partial) in [(0, false), (HOUR, true)] {
+        let window = json!({"start": time(start), "window": "1h"});
+        let moment = json!({"at": time(start + 600)});
+        for answer in
+            [node.ask("processes", moment), node.ask("process-history", window.clone()), node.ask("usage", window)]
+        {
+            assert!(answer["complete"] == !is_partial && noted(&answer, "PID namespace") == is_partial, "{answer}");
+        }
+    }
 }
 
 /// Eight GPUs of noise, with one short spike on GPU 5 and hundreds of processes on GPU 0.

@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use gpulore_model::{Process, ProcessKind};
+use gpulore_model::{Label, Process, ProcessKind};
 use serde::{Deserialize, Serialize};
 
 use crate::codec::to_bytes;
@@ -26,12 +26,6 @@ const TAGGED: u8 = 0x80;
 /// Texts by their tags.
 type Labels<'a> = BTreeMap<u8, &'a str>;
 
-/// The texts of a process, in the order of their tags.
-pub(crate) fn texts_of(process: &Process) -> [Option<&str>; 9] {
-    let Process { name, user, script, container_id, pod_uid, pod, namespace, slurm_job, mig_uuid, .. } = process;
-    [name, user, script, container_id, pod_uid, pod, namespace, slurm_job, mig_uuid].map(Option::as_deref)
-}
-
 fn by_position(texts: [Option<&str>; 9]) -> Labels<'_> {
     (0..).zip(texts).filter_map(|(tag, text)| Some((tag, text?))).collect()
 }
@@ -39,7 +33,7 @@ fn by_position(texts: [Option<&str>; 9]) -> Labels<'_> {
 impl Owner {
     pub fn of(process: &Process) -> Self {
         let kind = KINDS.iter().position(|&kind| kind == process.kind).unwrap_or(0);
-        Self::new(kind as u8, &by_position(texts_of(process)))
+        Self::new(kind as u8, &process.labels().map(|(label, text)| (label.tag(), text)).collect())
     }
 
     fn new(kind: u8, labels: &Labels) -> Self {
@@ -75,24 +69,13 @@ impl Owner {
     }
 
     pub fn process(&self, (pid, incarnation): ProcessKey) -> Process {
-        let labels = self.labels();
-        let [name, user, script, container_id, pod_uid, pod, namespace, slurm_job, mig_uuid] =
-            std::array::from_fn(|tag| labels.get(&(tag as u8)).map(|&text| text.to_owned()));
-        let kind = self.kind();
-        Process {
-            pid,
-            incarnation,
-            kind,
-            name,
-            user,
-            script,
-            container_id,
-            pod_uid,
-            pod,
-            namespace,
-            slurm_job,
-            mig_uuid,
+        let mut process = Process { pid, incarnation, kind: self.kind(), ..Process::default() };
+        for (tag, text) in self.labels() {
+            if let Some(label) = Label::from_tag(tag) {
+                process.set(label, Some(text.into()));
+            }
         }
+        process
     }
 
     /// Takes what was learnt later, and keeps what could no longer be read by then.

@@ -20,7 +20,7 @@ pub(crate) fn reading_at(segments: &Segments, gpu: GpuId, at: i64) -> Result<Opt
         return Ok(None);
     }
     let (mut standing, mut lapsed) = (Vec::new(), Vec::new());
-    for &metric in Metric::ALL {
+    for &metric in Metric::OF_GPUS {
         match latest(segments, SeriesId { gpu, metric }, at)? {
             Some((sample, true)) => standing.push((metric, sample)),
             Some((sample, false)) => lapsed.push(sample),

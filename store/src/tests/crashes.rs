@@ -189,7 +189,7 @@ fn what_a_full_memory_drops_is_counted_and_leaves_a_gap_event() {
     let dropped = |name: &str| rig.store.figures().into_iter().find(|figure| figure.0 == name).unwrap().1;
     // An hour of one sample takes far more memory than its bytes.
     let gauges: Vec<_> =
-        Metric::ALL.iter().filter(|metric| metric.is_plausible(1)).map(|&metric| (metric, 1)).take(33).collect();
+        Metric::OF_GPUS.iter().filter(|metric| metric.is_plausible(1)).map(|&metric| (metric, 1)).take(33).collect();
     let mut hours = 0;
     while dropped("dropped_records") < 3.0 {
         rig.store.record(samples(&gpu(), T0 + hours * HOUR_MS, HOUR_MS, &gauges));

@@ -74,7 +74,7 @@ fn record() -> Rig {
 
 fn answers(rig: &Rig) -> Vec<String> {
     let (reader, all) = (rig.reader(), window(-DAY_MS, DAY_MS));
-    let every_series: Vec<_> = Metric::ALL.iter().copied().map(series).collect();
+    let every_series: Vec<_> = Metric::OF_GPUS.iter().copied().map(series).collect();
     let steps = Steps { window: window(HOUR_MS, 4 * HOUR_MS), step_ms: 10 * MINUTE_MS };
     let records = reader.processes(&process_query(all)).unwrap().items;
     vec![

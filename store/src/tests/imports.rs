@@ -72,7 +72,7 @@ fn junk_that_is_recorded_is_dropped_and_counted() {
 fn records_in_any_order_survive_being_staged_on_disk() {
     let (rig, mut random) = (Rig::new(), fastrand::Rng::with_seed(1));
     let gauges: Vec<_> =
-        Metric::ALL.iter().filter(|metric| metric.is_plausible(1)).map(|&metric| (metric, 1)).take(40).collect();
+        Metric::OF_GPUS.iter().filter(|metric| metric.is_plausible(1)).map(|&metric| (metric, 1)).take(40).collect();
     let mut records: Vec<_> =
         (0..600).map(|n| samples(&gpu(), T0 + n * 20 * MINUTE_MS, 20 * MINUTE_MS, &gauges)).collect();
     records.extend(records.clone());

@@ -5,8 +5,8 @@
 
 use gpulore_model::time::{MINUTE_MS, SECOND_MS};
 use gpulore_model::{
-    Action, Detail, Episode, FindingKind, Metric, ProcessFilter, ProcessOrder, ProcessQuery, ProcessRecord, ReadError,
-    SeriesId, Timestamp, Window,
+    Action, Detail, Episode, FindingKind, ListDetail, Metric, ProcessFilter, ProcessOrder, ProcessQuery, ProcessRecord,
+    ReadError, SeriesRef, Timestamp, Window,
 };
 
 use crate::diagnosis::case::{Case, is_same_process};
@@ -108,7 +108,7 @@ impl Gpu<'_> {
         if last_full.length_ms() > 60 * MINUTE_MS {
             return Ok(None);
         }
-        let series = [SeriesId { gpu: self.case.gpu.id, metric: Metric::MemoryUsed }];
+        let series = [SeriesRef::of_gpu(self.case.gpu.id, Metric::MemoryUsed)];
         let samples = self.case.subject.reader.samples(&series, last_full)?.pop().unwrap_or_default();
         match samples.iter().rfind(|(_, mib)| *mib >= self.full_mib) {
             Some(&(at, _)) => self.describe(None, at),
@@ -143,8 +143,13 @@ impl Gpu<'_> {
             return Ok(None);
         }
 
-        let mut list =
-            case.subject.reader.memory_at(&[(case.gpu.id, peak_at.min(at))])?.pop().flatten().unwrap_or_default();
+        let mut list = case
+            .subject
+            .reader
+            .lists_at(&[(case.gpu.id, peak_at.min(at))], ListDetail::Memory)?
+            .pop()
+            .flatten()
+            .unwrap_or_default();
         list.sort_by_key(|row| std::cmp::Reverse(row.memory_mib));
         let (own, others): (Vec<_>, Vec<_>) =
             list.iter().partition(|row| record.is_some_and(|record| is_same_process(&row.process, &record.process)));

@@ -84,7 +84,7 @@ impl Rule for MemoryLeak {
         let holder = case.holders.iter().find(is_own);
         let track = match holder {
             Some(holder) => {
-                case.timeline.read(1, |steps| case.subject.reader.process_steps(&[(holder.id, steps)]))?.concat()
+                case.timeline.read(1, |steps| case.subject.reader.process_steps(&[(holder, steps)]))?.concat()
             }
             None => case.timeline.all().map(|slot| case.at(Metric::MemoryUsed, slot)).collect(),
         };
@@ -157,7 +157,7 @@ fn memory_of_jobs<'a>(case: &'a Case) -> Result<Vec<Job<'a>>, ReadError> {
         };
         let holders: Vec<&ProcessRecord> = case.holders.iter().filter(could_leak).collect();
         let tracks = timeline.read(holders.len(), |steps| {
-            case.subject.reader.process_steps(&holders.iter().map(|holder| (holder.id, steps)).collect::<Vec<_>>())
+            case.subject.reader.process_steps(&holders.iter().map(|&holder| (holder, steps)).collect::<Vec<_>>())
         })?;
         return Ok(holders
             .into_iter()
@@ -262,7 +262,7 @@ fn free_memory_mib(case: &Case, holder: Option<&ProcessRecord>, leak: &Leak) -> 
     let (capacity, used) =
         match case.subject.inventory.iter().find(|gpu| mig_uuid.is_some_and(|uuid| gpu.has_uuid(uuid))) {
             Some(instance) => {
-                let reading = case.subject.reader.readings_at(&[instance.id], leak.span.end)?.pop().flatten();
+                let reading = case.subject.reading_at(instance.id, leak.span.end)?;
                 let value = |metric| reading.as_ref()?.values.get(&metric).copied();
                 (value(Metric::MemoryTotal), value(Metric::MemoryUsed))
             }

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use gpulore_model::time::MINUTE_MS;
-use gpulore_model::{Action, Episode, FindingKind, Metric, ProcessSample, ReadError, Timestamp};
+use gpulore_model::{Action, Episode, FindingKind, ListDetail, Metric, ProcessSample, ReadError, Timestamp};
 
 use crate::diagnosis::case::{Case, is_same_process, life};
 use crate::diagnosis::rule::{Advice, Outcome, Rule, Spec};
@@ -81,8 +81,10 @@ impl Rule for OrphanedMemory {
 
 fn balance_at(case: &Case, at: Timestamp) -> Result<Option<Balance>, ReadError> {
     let reader = case.subject.reader;
-    let Some(processes) = reader.memory_at(&[(case.gpu.id, at)])?.pop().flatten() else { return Ok(None) };
-    let reading = reader.readings_at(&[case.gpu.id], at)?.pop().flatten();
+    let Some(processes) = reader.lists_at(&[(case.gpu.id, at)], ListDetail::Memory)?.pop().flatten() else {
+        return Ok(None);
+    };
+    let reading = case.subject.reading_at(case.gpu.id, at)?;
     let used = reading.and_then(|reading| reading.values.get(&Metric::MemoryUsed).copied());
     let held: Option<f64> = processes.iter().map(|row| row.memory_mib.map(f64::from)).sum();
     Ok(used.zip(held).map(|(used, held)| Balance { surplus_mib: used - held, processes }))

@@ -1,23 +1,23 @@
 //! Which GPUs the fleet has, silent ones included, and how a query names some of them.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use gpulore_model::exported::{self, key};
 use gpulore_model::time::{DAY_MS, format_duration_ms};
-use gpulore_model::{Gpu, GpuId, GpuInfo, GpuStatus, MigInfo, ReadError, Timestamp, Window};
+use gpulore_model::{Gpu, GpuId, GpuInfo, GpuStatus, Hints, MigInfo, ReadError, Subject, Timestamp, Window};
 
-use crate::FleetSettings;
-use crate::promql::{BY_GPU, Fold, Matchers, Selector};
-use crate::response::{Labels, Row};
-use crate::view::View;
+use super::names::{BY_SUBJECT, selector};
+use crate::cache::Naming;
+use crate::settings::FleetSettings;
+use crate::transport::{Api, Fold, Labels, Matchers, Row, Selector};
 
 /// How long a silent node is remembered, unless a question reaches further back.
 const MEMORY_MS: i64 = 30 * DAY_MS;
 const LONGEST_MEMORY_MS: i64 = 400 * DAY_MS;
-/// Handles from here on stand for the machine of the GPU that is this far below.
-const MACHINE: u32 = 1 << 31;
 
-pub struct Member {
+/// A GPU or a MIG instance, with what its node has said of it.
+pub struct Device {
     /// Its `interval_ms` is its node's export step.
     pub gpu: Gpu,
     pub status: GpuStatus,
@@ -27,7 +27,7 @@ pub struct Member {
     first_seen: Option<Timestamp>,
 }
 
-impl Member {
+impl Device {
     pub fn uuid(&self) -> &str {
         self.gpu.info.uuid.as_deref().unwrap_or_default()
     }
@@ -52,78 +52,78 @@ impl Selection {
 }
 
 #[derive(Default)]
-pub struct Roster {
+pub struct Inventory {
     /// By [`GpuId`].
-    pub members: Vec<Member>,
+    pub devices: Vec<Device>,
     pub is_simulated: bool,
     /// How far back a point of a current GPU may lie.
     pub recent_ms: i64,
-    by_host: HashMap<String, HashMap<String, GpuId>>,
+    by_host: HashMap<Arc<str>, HashMap<String, GpuId>>,
     /// The one host that was read, if not all.
     scope: Matchers,
     usual_step_ms: i64,
 }
 
-impl Roster {
-    pub fn read(view: &View, settings: &FleetSettings, start: Timestamp) -> Result<Self, ReadError> {
-        let host = view.focus.borrow().host.clone().filter(|host| host.len() < 1000);
-        let memory_ms = (view.now - start).clamp(MEMORY_MS, LONGEST_MEMORY_MS).min(view.now.0);
-        let mut roster =
-            Self::read_within(view, settings, Matchers::default().equal_if(key::HOST, host.as_ref()), memory_ms)?;
+impl Inventory {
+    pub fn read(api: &Api, settings: &FleetSettings, hints: &Hints) -> Result<Self, ReadError> {
+        let host = hints.host.clone().filter(|host| host.len() < 1000);
+        let memory_ms = (api.now - hints.since.unwrap_or(api.now)).clamp(MEMORY_MS, LONGEST_MEMORY_MS).min(api.now.0);
+        let mut inventory =
+            Self::read_within(api, settings, Matchers::default().equal_if(key::HOST, host.as_ref()), memory_ms)?;
         // The error for an unknown host lists those that there are.
-        if roster.members.is_empty() && host.is_some() {
-            roster = Self::read_within(view, settings, Matchers::default(), memory_ms)?;
+        if inventory.devices.is_empty() && host.is_some() {
+            inventory = Self::read_within(api, settings, Matchers::default(), memory_ms)?;
         }
-        if roster.members.is_empty() {
-            view.incomplete(format!(
+        if inventory.devices.is_empty() {
+            api.incomplete(format!(
                 "The backend has no {} of the last {}: check the nodes' export, and that it gives Prometheus's names \
                  (-opentelemetry.usePrometheusNaming, for VictoriaMetrics).",
                 exported::GPU_UP.prometheus_name(),
                 format_duration_ms(memory_ms),
             ));
         }
-        Ok(roster)
+        Ok(inventory)
     }
 
-    fn read_within(view: &View, settings: &FleetSettings, scope: Matchers, memory_ms: i64) -> Result<Self, ReadError> {
+    fn read_within(api: &Api, settings: &FleetSettings, scope: Matchers, memory_ms: i64) -> Result<Self, ReadError> {
         let usual_step_ms = settings.step_ms.max(1);
         let recent_ms = settings.stale_after_ms.max(2 * usual_step_ms) + usual_step_ms;
-        let mut roster = Self { recent_ms, usual_step_ms, scope: scope.clone(), ..Self::default() };
-        let up = Selector::new(exported::GPU_UP).and(&scope);
+        let mut inventory = Self { recent_ms, usual_step_ms, scope: scope.clone(), ..Self::default() };
+        let up = selector(exported::GPU_UP).and(&scope);
         let [last, first] = edges(&scope, recent_ms);
-        let down = Selector::new(exported::GPU_DOWN).and(&scope).folded(
+        let down = selector(exported::GPU_DOWN).and(&scope).folded(
             Fold::Count,
             recent_ms,
             &[key::HOST, key::GPU, key::STATUS],
         );
-        let not_up = format!("{} < 1", up.folded(Fold::Last, recent_ms, BY_GPU));
-        let [last, first, not_up, down] = view.each([last, first, not_up, down], view.now)?;
-        roster.enrol(&last, &first, true);
+        let not_up = format!("{} < 1", up.folded(Fold::Last, recent_ms, BY_SUBJECT));
+        let [last, first, not_up, down] = api.each([last, first, not_up, down], api.now)?;
+        inventory.add(&last, &first, true);
 
-        match roster.enrol_silent(view, &up, memory_ms) {
-            Err(ReadError::Refused(why)) => view.incomplete(format!("Silent nodes may be left out, since {why}.")),
+        match inventory.add_silent(api, &up, memory_ms) {
+            Err(ReadError::Refused(why)) => api.incomplete(format!("Silent nodes may be left out, since {why}.")),
             other => other?,
         }
-        roster.judge(view.now, settings.stale_after_ms, &not_up, &down);
-        Ok(roster)
+        inventory.set_statuses(api.now, settings.stale_after_ms, &not_up, &down);
+        Ok(inventory)
     }
 
     /// The index tells who else there has been. Only their points are read so far back.
-    fn enrol_silent(&mut self, view: &View, up: &Selector, memory_ms: i64) -> Result<(), ReadError> {
-        let known = view.series(up, Window::new(view.now - memory_ms, view.now))?;
+    fn add_silent(&mut self, api: &Api, up: &Selector, memory_ms: i64) -> Result<(), ReadError> {
+        let known = api.series(up, Window::new(api.now - memory_ms, api.now))?;
         let silent: Vec<&Labels> = known.iter().filter(|labels| self.find(labels).is_none()).collect();
         if !silent.is_empty() {
             let any = |attribute| {
                 self.scope.clone().any_of(attribute, silent.iter().filter_map(|labels| labels.get(attribute)))
             };
             let narrowest = [any(key::GPU), any(key::HOST)].into_iter().find(Matchers::is_short);
-            let [last, first] = view.each(edges(narrowest.as_ref().unwrap_or(&self.scope), memory_ms), view.now)?;
-            self.enrol(&last, &first, false);
+            let [last, first] = api.each(edges(narrowest.as_ref().unwrap_or(&self.scope), memory_ms), api.now)?;
+            self.add(&last, &first, false);
         }
         Ok(())
     }
 
-    fn enrol(&mut self, last: &[Row], first: &[Row], is_reported: bool) {
+    fn add(&mut self, last: &[Row], first: &[Row], is_reported: bool) {
         // A new driver or index starts a new series, and the newest one describes the GPU.
         let mut newest_first: Vec<&Row> = last.iter().collect();
         newest_first.sort_by_cached_key(|row| {
@@ -134,14 +134,16 @@ impl Roster {
             if self.find(labels).is_some() {
                 continue;
             }
-            let id = GpuId(self.members.len() as u32);
+            let id = GpuId(self.devices.len() as u32);
             self.by_host.entry(host.into()).or_default().insert(uuid.into(), id);
             self.is_simulated |= labels.get(key::SIMULATED).is_some();
             let mig = (labels.text(key::PARENT))
                 .map(|parent_uuid| MigInfo { parent_uuid, profile: labels.text(key::MIG_PROFILE) });
             let mut info =
                 GpuInfo { uuid: Some(uuid.into()), index: labels.parsed(key::INDEX), mig, ..GpuInfo::default() };
-            labels.fill(exported::gpu_texts(&mut info));
+            for (attribute, text) in exported::gpu_texts(&mut info) {
+                *text = labels.text(attribute);
+            }
             let interval_ms =
                 labels.parsed(key::STEP_MS).filter(|ms| (1..=DAY_MS).contains(ms)).unwrap_or(self.usual_step_ms);
             let gpu = Gpu {
@@ -155,27 +157,27 @@ impl Roster {
                 interval_ms,
             };
             let last_seen = row.time().filter(|&at| at > Timestamp::EPOCH);
-            self.members.push(Member { gpu, status: GpuStatus::Stale, last_seen, is_reported, first_seen: None });
+            self.devices.push(Device { gpu, status: GpuStatus::Stale, last_seen, is_reported, first_seen: None });
         }
         for row in first {
             if let Some(id) = self.find(&row.labels) {
-                self.members[id.0 as usize].first_seen = row.time();
+                self.devices[id.0 as usize].first_seen = row.time();
             }
         }
     }
 
-    fn judge(&mut self, now: Timestamp, stale_after_ms: i64, not_up: &[Row], down: &[Row]) {
+    fn set_statuses(&mut self, now: Timestamp, stale_after_ms: i64, not_up: &[Row], down: &[Row]) {
         let not_up: HashSet<GpuId> = not_up.iter().filter_map(|row| self.find(&row.labels)).collect();
         let down: HashSet<(GpuId, &str)> =
             down.iter().filter_map(|row| self.find(&row.labels).zip(row.labels.get(key::STATUS))).collect();
         let reporting: HashSet<String> =
-            self.members.iter().filter(|member| member.is_reported).map(|member| member.gpu.host.clone()).collect();
+            self.devices.iter().filter(|device| device.is_reported).map(|device| device.gpu.host.clone()).collect();
         let mut holders: HashMap<(String, Option<u32>), Option<Timestamp>> = HashMap::new();
-        for Member { gpu, last_seen, .. } in self.members.iter().filter(|member| !member.gpu.is_mig()) {
+        for Device { gpu, last_seen, .. } in self.devices.iter().filter(|device| !device.gpu.is_mig()) {
             let latest = holders.entry((gpu.host.clone(), gpu.info.index)).or_default();
             *latest = (*latest).max(*last_seen);
         }
-        for Member { gpu, status, last_seen, is_reported, first_seen } in &mut self.members {
+        for Device { gpu, status, last_seen, is_reported, first_seen } in &mut self.devices {
             let is_fresh = last_seen.is_some_and(|seen| now - seen <= stale_after_ms.max(2 * gpu.interval_ms));
             if not_up.contains(&gpu.id) {
                 let was = |status: &GpuStatus| down.contains(&(gpu.id, &*exported::word(status)));
@@ -196,35 +198,52 @@ impl Roster {
         self.by_host.get(labels.get(key::HOST)?)?.get(labels.get(key::GPU)?).copied()
     }
 
-    pub fn member(&self, gpu: GpuId) -> Result<&Member, ReadError> {
-        self.members.get(gpu.0 as usize).ok_or_else(|| ReadError::Failed("that GPU is not in the fleet".into()))
+    pub fn device(&self, gpu: GpuId) -> Result<&Device, ReadError> {
+        self.devices.get(gpu.0 as usize).ok_or_else(|| ReadError::Failed("that GPU is not in the fleet".into()))
     }
 
-    fn members_of(&self, gpus: &[GpuId]) -> impl Iterator<Item = &Member> + Clone {
-        gpus.iter().filter_map(|gpu| self.members.get(gpu.0 as usize))
+    fn devices_of(&self, gpus: &[GpuId]) -> impl Iterator<Item = &Device> + Clone {
+        gpus.iter().filter_map(|gpu| self.devices.get(gpu.0 as usize))
     }
 
-    /// The handle of the machine that `labels` name, if it has a selected GPU.
-    pub fn machine_handle(&self, labels: &Labels, selection: &Selection) -> Option<GpuId> {
-        let own = self.by_host.get(labels.get(key::HOST)?)?.values();
-        own.filter(|&&gpu| selection.has(gpu)).min().map(|gpu| GpuId(gpu.0 + MACHINE))
+    /// The subject that `labels` name, if it is a selected GPU or the host of one.
+    pub fn selected(&self, labels: &Labels, selection: &Selection) -> Option<Subject> {
+        self.subject(labels).filter(|subject| match subject {
+            Subject::Gpu(gpu) => selection.has(*gpu),
+            Subject::Host(host) => self.gpus_of(host).any(|gpu| selection.has(gpu)),
+        })
     }
 
-    pub fn machine(&self, handle: GpuId) -> Option<&str> {
-        Some(&self.members.get(handle.0.checked_sub(MACHINE)? as usize)?.gpu.host)
+    fn gpus_of(&self, host: &str) -> impl Iterator<Item = GpuId> {
+        self.by_host.get(host).into_iter().flat_map(HashMap::values).copied()
+    }
+
+    /// The device that tells a subject's export step and when it was seen. A host's is the one that was seen last.
+    pub fn witness(&self, subject: &Subject) -> Option<&Device> {
+        let device = |gpu: GpuId| self.devices.get(gpu.0 as usize);
+        match subject {
+            Subject::Gpu(gpu) => device(*gpu),
+            Subject::Host(host) => {
+                self.gpus_of(host).filter_map(device).max_by_key(|device| (device.last_seen, device.gpu.id))
+            }
+        }
+    }
+
+    pub fn witnesses<'a>(&self, subjects: impl IntoIterator<Item = &'a Subject>) -> Vec<GpuId> {
+        subjects.into_iter().filter_map(|subject| Some(self.witness(subject)?.gpu.id)).collect()
     }
 
     /// The longest export step among `gpus`.
     pub fn step_ms(&self, gpus: &[GpuId]) -> i64 {
-        self.members_of(gpus).map(|member| member.gpu.interval_ms).max().unwrap_or(self.usual_step_ms)
+        self.devices_of(gpus).map(|device| device.gpu.interval_ms).max().unwrap_or(self.usual_step_ms)
     }
 
     /// The shortest matchers that give just `gpus` in `window`, else the narrowest that fit in a query.
     /// Series of a whole machine, which have no GPU, match too.
     pub fn select(&self, gpus: &[GpuId], window: Window) -> Selection {
-        let (asked, chosen): (HashSet<GpuId>, _) = (gpus.iter().copied().collect(), self.members_of(gpus));
-        let with_instances = chosen.clone().any(|member| member.gpu.is_mig());
-        let mut others: Vec<&Gpu> = (self.members.iter().map(|member| &member.gpu))
+        let (asked, chosen): (HashSet<GpuId>, _) = (gpus.iter().copied().collect(), self.devices_of(gpus));
+        let with_instances = chosen.clone().any(|device| device.gpu.is_mig());
+        let mut others: Vec<&Gpu> = (self.devices.iter().map(|device| &device.gpu))
             .filter(|gpu| !asked.contains(&gpu.id) && (with_instances || !gpu.is_mig()))
             .filter(|gpu| !gpu.retired || gpu.recorded.is_some_and(|recorded| recorded.intersect(window).is_some()))
             .collect();
@@ -233,7 +252,7 @@ impl Roster {
         let attributes: [(&str, Label); 2] =
             [(key::HOST, |gpu| &gpu.host), (key::GPU, |gpu| gpu.info.uuid.as_deref().unwrap_or_default())];
         for (attribute, of) in attributes {
-            let values: HashSet<&str> = chosen.clone().map(|member| of(&member.gpu)).collect();
+            let values: HashSet<&str> = chosen.clone().map(|device| of(&device.gpu)).collect();
             if others.iter().any(|gpu| !values.contains(of(gpu)))
                 && let narrower =
                     matchers.clone().any_of(attribute, values.iter().chain((attribute == key::GPU).then_some(&"")))
@@ -247,13 +266,29 @@ impl Roster {
     }
 }
 
+impl Naming for Inventory {
+    const BY_SUBJECT: &[&str] = BY_SUBJECT;
+
+    fn matchers(&self, subjects: &[Subject], window: Window) -> Matchers {
+        // What selects a GPU lets its host's series through too.
+        self.select(&self.witnesses(subjects), window).matchers
+    }
+
+    fn subject(&self, labels: &Labels) -> Option<Subject> {
+        if labels.get(key::GPU).is_some() {
+            return self.find(labels).map(Subject::Gpu);
+        }
+        self.by_host.get_key_value(labels.get(key::HOST)?).map(|(host, _)| Subject::Host(host.clone()))
+    }
+}
+
 /// When each GPU was last seen, with all that describes it, and when first.
 fn edges(matchers: &Matchers, within_ms: i64) -> [String; 2] {
-    let seen = |edge| Selector::new(exported::GPU_SEEN).equal(key::EDGE, edge).and(matchers);
+    let seen = |edge| selector(exported::GPU_SEEN).equal(key::EDGE, edge).and(matchers);
     let identity = [key::HOST, key::GPU, key::INDEX, key::PARENT, key::MIG_PROFILE, key::STEP_MS, key::SIMULATED];
     let texts = exported::gpu_texts(&mut GpuInfo::default()).map(|(attribute, _)| attribute);
     [
         seen(exported::LAST).folded(Fold::Max, within_ms, &[&identity[..], &texts].concat()),
-        seen(exported::FIRST).folded(Fold::Min, within_ms, BY_GPU),
+        seen(exported::FIRST).folded(Fold::Min, within_ms, BY_SUBJECT),
     ]
 }

@@ -3,20 +3,21 @@
 use std::collections::HashMap;
 
 use gpulore_model::exported::{self, Instrument, key};
-use gpulore_model::{GpuId, Grouping, ReadError, Usage, UsageGroup, UsageKey, Window};
+use gpulore_model::{GpuId, Grouping, Label, ReadError, Subject, Usage, UsageGroup, UsageKey, Window};
 
-use crate::aggregates::{Figure, columns, value};
-use crate::processes::{BY_PROCESS, describe};
-use crate::promql::{BY_GPU, Fold, Selector};
-use crate::view::View;
+use super::context::Context;
+use super::names::{BY_SUBJECT, selector};
+use super::processes::{BY_PROCESS, describe};
+use crate::cache::Figure;
+use crate::transport::{Fold, Selector};
 
 /// Each point is rounded, so the holders' shares may miss the total by this part of it.
 const ROUNDING: f64 = 1e-4;
 
 /// In the order that [`usage`] takes.
 fn amounts(time: Instrument, energy: Instrument) -> [Selector; 4] {
-    let in_state = |state| Selector::new(time).equal(key::STATE, state);
-    [in_state(exported::HELD), in_state(exported::BUSY), in_state(exported::IDLE), Selector::new(energy)]
+    let in_state = |state| selector(time).equal(key::STATE, state);
+    [in_state(exported::HELD), in_state(exported::BUSY), in_state(exported::IDLE), selector(energy)]
 }
 
 fn usage([held, busy, idle, energy_joules]: [Option<f64>; 4]) -> Usage {
@@ -26,41 +27,45 @@ fn usage([held, busy, idle, energy_joules]: [Option<f64>; 4]) -> Usage {
 
 /// The attributes from which [`Grouping::key`] makes a holder's key.
 fn attributes(grouping: Grouping) -> Vec<&'static str> {
-    match grouping {
-        Grouping::Gpu | Grouping::Host => BY_GPU.into(),
-        Grouping::User => vec![key::USER],
-        Grouping::Process => [BY_PROCESS, &[key::PROCESS_NAME, key::SCRIPT]].concat(),
-        Grouping::Container => vec![key::CONTAINER],
-        Grouping::Pod => vec![key::NAMESPACE, key::POD, key::POD_UID],
-        Grouping::Namespace => vec![key::NAMESPACE],
-        Grouping::SlurmJob => vec![key::SLURM_JOB],
+    match grouping.label() {
+        Some(label) => {
+            [label.scope(), Some(label), label.stand_in()].into_iter().flatten().map(Label::attribute).collect()
+        }
+        None => [BY_PROCESS, &[Label::Name, Label::Script].map(Label::attribute)].concat(),
     }
 }
 
-pub fn read(view: &View, gpus: &[GpuId], window: Window, grouping: Grouping) -> Result<Vec<UsageGroup>, ReadError> {
-    let roster = view.roster()?;
-    let stamps = view.stamps(window, roster.step_ms(gpus));
+pub fn read(
+    context: &Context,
+    gpus: &[GpuId],
+    window: Window,
+    grouping: Grouping,
+) -> Result<Vec<UsageGroup>, ReadError> {
+    let inventory = context.inventory()?;
+    let stamps = context.api.stamps(window, inventory.step_ms(gpus));
     let length_ms = stamps.length_ms();
     if gpus.is_empty() || length_ms == 0 {
         return Ok(Vec::new());
     }
     let figures = amounts(exported::STEP_GPU_TIME, exported::STEP_GPU_ENERGY);
-    let columns =
-        columns(view, &figures.map(|selector| (Figure { selector, fold: Fold::Sum, length_ms }, gpus)), stamps)?;
-    let by_gpu = gpus.iter().map(|&gpu| (gpu, usage([0, 1, 2, 3].map(|amount| value(&columns[amount], gpu)))));
+    let subjects: Vec<_> = gpus.iter().copied().map(Subject::Gpu).collect();
+    let wanted = figures.map(|selector| (Figure { selector, fold: Fold::Sum, length_ms }, &subjects[..]));
+    let columns = context.columns(&wanted, stamps)?;
+    let by_gpu =
+        gpus.iter().map(|&gpu| (gpu, usage([0, 1, 2, 3].map(|amount| columns[amount].value(&Subject::Gpu(gpu))))));
     if !grouping.needs_processes() {
         return Ok(by_gpu.map(|(gpu, usage)| UsageGroup { key: UsageKey::Gpu(gpu), usage }).collect());
     }
 
-    let selection = roster.select(gpus, window);
+    let selection = inventory.select(gpus, window);
     let by_gpu_too = !selection.is_exact && grouping != Grouping::Process;
-    let by = [&attributes(grouping)[..], if by_gpu_too { BY_GPU } else { &[] }].concat();
+    let by = [&attributes(grouping)[..], if by_gpu_too { BY_SUBJECT } else { &[] }].concat();
     let terms = amounts(exported::STEP_PROCESS_TIME, exported::STEP_PROCESS_ENERGY)
         .map(|selector| selector.and(&selection.matchers).folded(Fold::Sum, length_ms, &by));
     let (mut groups, mut held, mut total) = (HashMap::<UsageKey, Usage>::new(), Usage::default(), Usage::default());
-    for (amount, rows) in view.each(terms, stamps.end)?.into_iter().enumerate() {
+    for (amount, rows) in context.api.each(terms, stamps.end)?.into_iter().enumerate() {
         for row in rows {
-            let gpu = if row.labels.get(key::GPU).is_some() { roster.find(&row.labels) } else { Some(gpus[0]) };
+            let gpu = if row.labels.get(key::GPU).is_some() { inventory.find(&row.labels) } else { Some(gpus[0]) };
             let Some(gpu) = gpu.filter(|&gpu| selection.has(gpu)) else { continue };
             let is_summed = grouping == Grouping::Process && row.labels.get(key::PID).is_none();
             let key = if is_summed { UsageKey::Unknown } else { grouping.key(gpu, Some(&describe(&row.labels))) };

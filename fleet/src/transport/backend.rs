@@ -1,22 +1,23 @@
 //! The connection to the backend: its address, credentials and limits, and what its failures mean.
 
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use gpulore_model::text::{inert, quoted, read_small_file, root_cause};
 use gpulore_model::time::format_duration_ms;
-use gpulore_model::{ReadError, SourceHealth};
+use gpulore_model::{Deadline, Interrupted, ReadError, SourceHealth};
 use parking_lot::Mutex;
-use reqwest::blocking::{Client, RequestBuilder};
 use reqwest::header::{HeaderMap, HeaderValue};
-use reqwest::{Certificate, StatusCode, Url};
+use reqwest::{Certificate, Client, RequestBuilder, StatusCode, Url};
 use serde::de::{DeserializeOwned, IgnoredAny};
+use tokio::runtime::{Handle, Runtime};
 
-use crate::FleetSettings;
-use crate::response::Response;
+use super::response::Response;
+use crate::settings::FleetSettings;
 
-const MAX_ANSWER_BYTES: u64 = 48 << 20;
+const MAX_ANSWER_BYTES: usize = 48 << 20;
+/// How soon a request is dropped once its question has been given up.
+const DEADLINE_POLL: Duration = Duration::from_millis(50);
 const NARROW: &str = "ask about one host, fewer metrics or a shorter window";
 /// Mimir's and Cortex's, and Thanos's.
 const TENANT_HEADERS: [&str; 2] = ["x-scope-orgid", "thanos-tenant"];
@@ -25,6 +26,7 @@ const LIMIT_WORDS: [&str; 6] = ["exceed", "too many", "too long", "limit", "-sea
 
 pub struct Backend {
     client: Client,
+    driver: Driver,
     url: Url,
     /// The URL without what may be secret.
     address: String,
@@ -32,6 +34,29 @@ pub struct Backend {
     timeout_ms: i64,
     /// Why the last request got no answer. `None` before the first.
     last: Mutex<Option<Result<(), String>>>,
+}
+
+/// The thread that drives the connections. Requests are asynchronous only so that one can be dropped in flight.
+struct Driver {
+    handle: Handle,
+    runtime: Option<Runtime>,
+}
+
+impl Driver {
+    fn start() -> std::io::Result<Self> {
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().worker_threads(1).thread_name("fleet").enable_all().build()?;
+        Ok(Self { handle: runtime.handle().clone(), runtime: Some(runtime) })
+    }
+}
+
+impl Drop for Driver {
+    /// A plain drop would wait for a stuck name look-up, and panic on another runtime's thread.
+    fn drop(&mut self) {
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
+    }
 }
 
 /// The file is read for each request, so that a rotated secret needs no restart.
@@ -77,8 +102,16 @@ impl Backend {
         }
         let client =
             builder.build().map_err(|error| format!("cannot set up TLS for {address}: {}", root_cause(&error)))?;
-        let backend =
-            Self { client, url, address, credentials, timeout_ms: settings.timeout_ms.max(1), last: Mutex::default() };
+        let driver = Driver::start().map_err(|error| format!("cannot start a thread for the backend: {error}"))?;
+        let backend = Self {
+            client,
+            driver,
+            url,
+            address,
+            credentials,
+            timeout_ms: settings.timeout_ms.max(1),
+            last: Mutex::default(),
+        };
         backend.request("query")?.build().map_err(|_| "the backend's token has characters that no header can hold")?;
         Ok(backend)
     }
@@ -91,8 +124,21 @@ impl Backend {
         }
     }
 
-    pub fn ask<T: DeserializeOwned>(&self, endpoint: &str, form: &[(&str, &str)]) -> Result<Answer<T>, ReadError> {
-        let answer = self.fetch(endpoint, form).and_then(|(status, body)| self.interpret(status, &body));
+    /// A request that `deadline` ends says nothing about the backend's health.
+    pub fn ask<T: DeserializeOwned>(
+        &self,
+        endpoint: &str,
+        form: &[(&str, &str)],
+        deadline: &Deadline,
+    ) -> Result<Answer<T>, ReadError> {
+        let reply = self.driver.handle.block_on(async {
+            tokio::select! {
+                biased;
+                why = passing_of(deadline) => Err(why),
+                reply = self.fetch(endpoint, form) => Ok(reply),
+            }
+        })?;
+        let answer = reply.and_then(|(status, body)| self.interpret(status, &body));
         *self.last.lock() =
             Some(if let Err(ReadError::Unavailable(why)) = &answer { Err(why.clone()) } else { Ok(()) });
         answer
@@ -114,12 +160,13 @@ impl Backend {
         })
     }
 
-    fn fetch(&self, endpoint: &str, form: &[(&str, &str)]) -> Result<(StatusCode, Vec<u8>), ReadError> {
-        let (address, timeout) = (&self.address, format!("{}ms", self.timeout_ms));
+    async fn fetch(&self, endpoint: &str, form: &[(&str, &str)]) -> Result<(StatusCode, Vec<u8>), ReadError> {
+        let address = &self.address;
+        let timeout = format!("{}ms", self.timeout_ms);
         // VictoriaMetrics otherwise hides the last 30 s, moves a range's steps, and misses late points.
         let always = [("timeout", &*timeout), ("nocache", "1"), ("latency_offset", "1ms")];
         let request = self.request(endpoint).map_err(ReadError::Unavailable)?.form(&[form, &always].concat());
-        let response = request.send().map_err(|error| {
+        let mut response = request.send().await.map_err(|error| {
             ReadError::Unavailable(if error.is_timeout() {
                 let waited = format_duration_ms(self.timeout_ms);
                 format!("the backend at {address} did not answer within {waited}; raise --fleet-timeout, or {NARROW}")
@@ -128,17 +175,19 @@ impl Backend {
                 format!("the backend at {address} is unreachable ({cause}); check --fleet-url and that it is running")
             })
         })?;
-        let (status, mut body) = (response.status(), Vec::new());
-        response.take(MAX_ANSWER_BYTES + 1).read_to_end(&mut body).map_err(|error| {
-            ReadError::Unavailable(format!("the answer of the backend at {address} broke off ({})", root_cause(&error)))
-        })?;
-        if body.len() as u64 > MAX_ANSWER_BYTES {
-            return Err(ReadError::Refused(format!(
-                "the backend's answer is over {} MiB; {NARROW}",
-                MAX_ANSWER_BYTES >> 20
-            )));
+        let broke_off = |error: reqwest::Error| {
+            let cause = root_cause(&error.without_url());
+            ReadError::Unavailable(format!("the answer of the backend at {address} broke off ({cause})"))
+        };
+        let mut body = Vec::new();
+        while let Some(chunk) = response.chunk().await.map_err(broke_off)? {
+            if body.len() + chunk.len() > MAX_ANSWER_BYTES {
+                let limit_mib = MAX_ANSWER_BYTES >> 20;
+                return Err(ReadError::Refused(format!("the backend's answer is over {limit_mib} MiB; {NARROW}")));
+            }
+            body.extend_from_slice(&chunk);
         }
-        Ok((status, body))
+        Ok((response.status(), body))
     }
 
     fn interpret<T: DeserializeOwned>(&self, status: StatusCode, body: &[u8]) -> Result<Answer<T>, ReadError> {
@@ -166,6 +215,15 @@ impl Backend {
                  --fleet-url must be what comes before /api/v1/query"
             ),
         }))
+    }
+}
+
+async fn passing_of(deadline: &Deadline) -> Interrupted {
+    loop {
+        if let Err(why) = deadline.check() {
+            return why;
+        }
+        tokio::time::sleep(DEADLINE_POLL).await;
     }
 }
 

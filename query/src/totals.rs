@@ -1,6 +1,6 @@
-//! A fleet's answer: totals over all the selected GPUs, and rows for the few that stand out.
+//! Where each GPU's row is costly, as in a fleet: totals over all the selected GPUs, and rows for the few that stand out.
 
-use gpulore_model::{Aggregate, Detail, Metric};
+use gpulore_model::{Aggregate, Detail, Metric, MetricKind};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -11,8 +11,6 @@ use crate::number::Number;
 use crate::period::Period;
 use crate::render::Table;
 
-/// Each row costs the backend queries of its own, and nobody reads a thousand.
-const MOST_GPUS: usize = 64;
 /// The rows that GPUs without a sample may take. The note on coverage counts the others.
 const MOST_UNOBSERVED: usize = 16;
 
@@ -62,7 +60,7 @@ impl Overall {
         let sampled = found.filter(|found| found.samples > 0);
         let weights = sampled.clone().filter_map(|found| Some((found.mean?, found.covered_ms.max(1) as f64)));
         let sums = weights.map(|(mean, ms)| (mean * ms, ms)).reduce(|a, b| (a.0 + b.0, a.1 + b.1));
-        let of_a_gauge = |value: Option<f64>| value.filter(|_| !metric.is_counter());
+        let of_a_gauge = |value: Option<f64>| value.filter(|_| metric.kind() == MetricKind::Gauge);
         Self {
             metric: metric.name().into(),
             gpus: sampled.clone().count(),
@@ -73,12 +71,12 @@ impl Overall {
     }
 }
 
-/// In a fleet, leaves in `period` the GPUs that went highest in `metrics`, the first one deciding.
-pub(crate) fn keep_foremost(context: &Context, period: &mut Period, metrics: &[Metric]) -> Result<Totals, Error> {
+/// Where rows are costly, leaves in `period` the GPUs that went highest in `metrics`, the first one deciding.
+pub(crate) fn keep_highest(context: &Context, period: &mut Period, metrics: &[Metric]) -> Result<Totals, Error> {
     let count = period.gpus.len();
-    if !context.is_a_fleet() || metrics.is_empty() {
+    let Some(most_gpus) = context.capabilities.most_detailed_gpus.filter(|_| !metrics.is_empty()) else {
         return Ok(Totals { count, overall: Vec::new() });
-    }
+    };
     let found = energy::aggregates(context, period, metrics, Detail::Max)?;
     let column = |(place, &metric)| Overall::of(metric, found.iter().skip(place).step_by(metrics.len()));
     let overall = metrics.iter().enumerate().map(column).collect();
@@ -92,7 +90,7 @@ pub(crate) fn keep_foremost(context: &Context, period: &mut Period, metrics: &[M
     let unobserved = (0..count).filter(|&place| period.observed_ms[place] == 0).take(MOST_UNOBSERVED);
     let mut kept = std::collections::BTreeSet::new();
     for place in unobserved.chain(ranked.into_iter().map(|(_, place)| place)) {
-        if kept.len() < MOST_GPUS {
+        if kept.len() < most_gpus {
             kept.insert(place);
         }
     }

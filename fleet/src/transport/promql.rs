@@ -4,8 +4,7 @@
 use std::collections::BTreeSet;
 use std::fmt::{self, Write};
 
-use gpulore_model::Metric;
-use gpulore_model::exported::{Instrument, key, label};
+use gpulore_model::exported::label;
 
 /// Below VictoriaMetrics's 16 KiB.
 const MAX_QUERY_BYTES: usize = 16_000;
@@ -85,25 +84,13 @@ pub struct Selector {
 }
 
 impl Selector {
-    pub fn new(instrument: Instrument) -> Self {
-        Self { name: instrument.prometheus_name(), matchers: Matchers::default() }
+    pub fn named(name: String) -> Self {
+        Self { name, matchers: Matchers::default() }
     }
 
     /// Only `last_over_time` can be applied to it: the other functions drop the names that tell its series apart.
-    pub fn any_of(instruments: &[Instrument]) -> Self {
-        let names = instruments.iter().map(|instrument| instrument.prometheus_name());
+    pub fn any_of(names: impl IntoIterator<Item = String>) -> Self {
         Self { name: String::new(), matchers: Matchers::default().any_of(NAME, names) }
-    }
-
-    /// A metric's step means, or a counter's last values.
-    pub fn values(metric: Metric) -> Self {
-        let attributes = metric.info().otel.attributes.iter();
-        attributes.fold(Self::new(Instrument::of(metric)), |selector, (key, value)| selector.equal(key, value))
-    }
-
-    /// A metric's maxima where they are exported, else its values.
-    pub fn maxima(metric: Metric) -> Self {
-        Instrument::max_of(metric).map_or_else(|| Self::values(metric), Self::new)
     }
 
     pub fn equal(self, attribute: &str, value: &str) -> Self {
@@ -129,6 +116,15 @@ impl Selector {
     /// One result for each value of the attributes `by`.
     pub fn folded(&self, fold: Fold, length_ms: i64, by: &[&str]) -> String {
         format!("{} by ({}) ({})", fold.functions().0, labels(by), self.over(fold, length_ms))
+    }
+
+    /// How many of the points have `bit` set, or with `None` how many there are. Points are `step_ms` or more apart.
+    pub fn points_with(&self, bit: Option<u64>, step_ms: i64, length_ms: i64, by: &[&str]) -> String {
+        // A subquery that looked further back than one step would fill gaps.
+        let point = self.over(Fold::Last, step_ms);
+        let one_or_none = bit.map_or_else(|| format!("{point} * 0 + 1"), |bit| format!("floor({point} / {bit}) % 2"));
+        let range = format!("[{}ms:{step_ms}ms]", (length_ms - 1).max(1));
+        format!("sum by ({}) (sum_over_time(({one_or_none}){range}))", labels(by))
     }
 }
 
@@ -176,8 +172,6 @@ impl Fold {
 }
 
 pub const NAME: &str = "__name__";
-/// What tells GPUs apart.
-pub const BY_GPU: &[&str] = &[key::HOST, key::GPU];
 /// The label that says which term of a request a result belongs to.
 pub const TERM: &str = "q";
 
@@ -198,27 +192,15 @@ pub fn pack(terms: &[String]) -> Vec<String> {
     queries
 }
 
-/// An exported value in its metric's unit, without the noise that the conversion leaves: 0.93 is 93.
-pub fn in_unit(metric: Metric, exported: f64) -> f64 {
-    let value = exported / metric.info().otel.factor;
-    if value.abs() < 1e9 { (value * 1e6).round() / 1e6 } else { value }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn text_stays_inside_its_quotes_and_is_no_pattern() {
-        let matchers = Matchers::default().equal(key::HOST, "b\"}or{a=\"\\\n").any_of(key::USER, ["a.*", "b|c"]);
+        let matchers =
+            Matchers::default().equal("host.name", "b\"}or{a=\"\\\n").any_of("process.owner", ["a.*", "b|c"]);
         assert_eq!(matchers.0, r#"host_name="b\"}or{a=\"\\\u000a",process_owner=~"a\\.\\*|b\\|c""#);
-    }
-
-    #[test]
-    fn every_percentage_comes_back_whole() {
-        for percent in (0..=100).map(f64::from) {
-            assert_eq!(in_unit(Metric::GpuUtilization, percent / 100.0), percent);
-        }
     }
 
     #[test]

@@ -96,10 +96,6 @@ impl Labels {
     pub fn word<T: serde::de::DeserializeOwned>(&self, attribute: &str) -> Option<T> {
         gpulore_model::exported::from_word(self.get(attribute)?)
     }
-
-    pub fn fill<const N: usize>(&self, texts: [(&str, &mut Option<String>); N]) {
-        texts.into_iter().for_each(|(attribute, text)| *text = self.text(attribute));
-    }
 }
 
 impl<'de> Deserialize<'de> for Labels {
