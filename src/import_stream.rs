@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use gpulore_model::Record;
-use gpulore_store::Store;
+use gpulore_store::{ImportReport, Store};
 
 const VERSION: &[u8] = env!("CARGO_PKG_VERSION").as_bytes();
 const MAX_FRAME_BYTES: usize = 16 << 20;
@@ -43,8 +43,8 @@ impl<W: Write> Sender<W> {
     }
 }
 
-/// Stages the records, and publishes them if the stream is whole. Gives how many values were new.
-pub fn receive(input: impl Read, store: &Arc<Store>) -> anyhow::Result<u64> {
+/// Stages the records, and publishes them if the stream is whole.
+pub fn receive(input: impl Read, store: &Arc<Store>) -> anyhow::Result<ImportReport> {
     let (mut input, mut frame) = (BufReader::with_capacity(64 << 10, input), Vec::new());
     read_frame(&mut input, &mut frame)?;
     ensure!(frame == VERSION, "the store's owner is another version of gpulore; restart it, then import again");
@@ -52,7 +52,7 @@ pub fn receive(input: impl Read, store: &Arc<Store>) -> anyhow::Result<u64> {
     loop {
         read_frame(&mut input, &mut frame).context("the import broke off, and nothing was stored")?;
         if frame.is_empty() {
-            return Ok(import.publish()?);
+            return Ok(import.publish_with_report()?);
         }
         import.add(postcard::from_bytes(&frame)?)?;
     }

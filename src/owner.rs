@@ -120,11 +120,11 @@ impl Controller for Remote {
 /// This process as a store's owner. Dropping it flushes the store and hands it on.
 pub struct Owner {
     pub recorder: Arc<Recorder>,
-    role: Role,
     socket: Option<(SocketFile, Listening)>,
     lock: Lock,
     /// While some of its files are gone: how the store's file looks, and since when it has.
     upheaval: Option<(Option<(u64, SystemTime)>, Instant)>,
+    last_failure: Option<String>,
 }
 
 impl Owner {
@@ -137,7 +137,7 @@ impl Owner {
         runtime: Option<&Handle>,
     ) -> anyhow::Result<Self> {
         let recorder = Arc::new(Recorder::open(settings, &place.dir, role)?);
-        let mut owner = Self { recorder, role, socket: None, lock, upheaval: None };
+        let mut owner = Self { recorder, socket: None, lock, upheaval: None, last_failure: None };
         if let Some(runtime) = runtime {
             owner.listen(place, runtime)?;
         }
@@ -152,48 +152,44 @@ impl Owner {
     }
 
     /// Takes the directory anew if it, the store, a lock or the socket has been deleted or replaced. While another
-    /// process has it, this one waits. `claim` is a `serve`'s. Returns whether there is a new recorder.
+    /// process has it or its store cannot be opened, this one waits. `claim` is a `serve`'s. Returns whether there is a new recorder.
     pub fn keep_place(
         &mut self,
         settings: &Settings,
         place: &Place,
         runtime: &Handle,
         claim: Option<&mut Lock>,
-    ) -> anyhow::Result<bool> {
+    ) -> bool {
         let has_socket = self.socket.as_ref().is_some_and(|(file, _)| file.is_in_place());
         let has_locks = place.is_locked_by(&self.lock) && claim.as_ref().is_none_or(|claim| place.is_locked_by(claim));
-        let is_displaced = self.recorder.is_displaced();
+        // A new recorder would load the driver, and nothing is recorded meanwhile.
+        let is_displaced = self.recorder.is_displaced() && !self.recorder.is_paused();
         if has_socket && has_locks && !is_displaced {
             self.upheaval = None;
-            return Ok(false);
+            return false;
         }
         let version = place.store_version();
         self.upheaval.take_if(|(earlier, _)| *earlier != version);
         let has_settled = self.upheaval.get_or_insert((version, Instant::now())).1.elapsed() >= SETTLING;
         if !(has_settled && claim.is_none_or(|claim| place.relock(claim)) && place.relock(&mut self.lock)) {
-            return Ok(false);
-        }
-        if is_displaced {
-            self.socket = None;
-            self.close();
-            let recorder = Arc::new(Recorder::open(settings, &place.dir, self.role)?);
-            recorder.take_over(&self.recorder);
-            self.recorder = recorder;
-        }
-        if (is_displaced || !has_socket)
-            && let Err(error) = self.listen(place, runtime)
-        {
-            // Recording goes on, and this is tried again.
-            tracing::error!("{error:#}");
+            return false;
         }
         self.upheaval = None;
-        Ok(is_displaced)
-    }
-
-    fn close(&self) {
-        if let Err(error) = self.recorder.close() {
-            tracing::error!("{error:#}");
+        let renewed = is_displaced.then(|| self.recorder.hand_over(settings)).transpose();
+        let renewed = renewed.map(|new| new.map(|new| self.recorder = Arc::new(new)).is_some());
+        let is_renewed = matches!(renewed, Ok(true));
+        let mut listened = Ok(());
+        if is_renewed || !has_socket {
+            self.socket = None;
+            listened = self.listen(place, runtime);
         }
+        // Both are tried again, and logged only when their cause changes.
+        let failure = renewed.and(listened).err().map(|error| format!("{error:#}"));
+        if let Some(failure) = failure.as_ref().filter(|_| failure != self.last_failure) {
+            tracing::error!("{failure}");
+        }
+        self.last_failure = failure;
+        is_renewed
     }
 }
 
@@ -201,7 +197,14 @@ impl Drop for Owner {
     fn drop(&mut self) {
         // Calls that are under way are served until the store has closed.
         let _listening = self.socket.take().map(|(_removed, listening)| listening);
-        self.close();
+        if let Err(error) = self.recorder.close() {
+            tracing::error!("{error:#}");
+        }
+        if let count @ 1.. = self.recorder.stranded_samples() {
+            tracing::error!(
+                "{count} samples of the open hour are lost, since their store was deleted, moved or replaced"
+            );
+        }
     }
 }
 

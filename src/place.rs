@@ -145,12 +145,22 @@ impl Place {
     }
 
     fn open_lock(&self, name: &str) -> io::Result<File> {
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.dir)?;
-        OpenOptions::new().read(true).write(true).create(true).truncate(false).open(self.dir.join(name))
+        let file = OpenOptions::new().read(true).write(true).create_new(true).open(self.dir.join(name));
+        let file = match file {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                return OpenOptions::new().read(true).write(true).open(self.dir.join(name));
+            }
+            created => created?,
+        };
+        // A lock that root leaves in a service's directory would shut the service out. Others cannot give a file away.
+        let directory = fs::metadata(&self.dir)?;
+        let _ = std::os::unix::fs::fchown(&file, Some(directory.uid()), None);
+        Ok(file)
     }
 
     fn try_lock(&self, name: &'static str) -> anyhow::Result<Option<Lock>> {
         let attempt = || -> io::Result<Option<Lock>> {
+            DirBuilder::new().recursive(true).mode(0o700).create(&self.dir)?;
             let mut file = self.open_lock(name)?;
             match file.try_lock() {
                 Ok(()) => {

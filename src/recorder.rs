@@ -1,9 +1,10 @@
 //! The parts, wired together: a source, the store, the questions and the export.
 
+use std::collections::VecDeque;
 use std::io::{Read, Write};
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use gpulore_api::{Controller, Operation, Service};
@@ -14,13 +15,15 @@ use gpulore_model::text::quoted;
 use gpulore_model::{Access, Gpu, Health, History, Live, ReadError, Snapshot, SystemClock, Window};
 use gpulore_otlp::{Exporter, Exposition, Sources};
 use gpulore_query::{Answerer, Call, Engine, Entry, Error, ErrorKind, Evaluator, Recording, Tools};
-use gpulore_store::{Mode, Options, Store};
-use parking_lot::RwLock;
+use gpulore_store::{Loss, Mode, Options, Store};
+use parking_lot::{Mutex, RwLock};
 
 use crate::audit::Audit;
 use crate::evaluation::Evaluation;
 use crate::settings::Settings;
 use crate::{import_stream, logging, place};
+
+const REMEMBERED_BACKUPS: usize = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -77,19 +80,33 @@ pub struct Recorder {
     exporter: Option<Arc<Exporter>>,
     exposition: Option<Exposition>,
     evaluation: Option<Evaluation>,
+    /// What the latest backups lack, by the ids that their callers gave them.
+    backup_losses: Mutex<VecDeque<(String, Vec<Loss>)>>,
+    paused_until: Mutex<Option<Instant>>,
     /// Read for the length of a question, so that closing lets it finish and sends later ones to the next owner.
     is_open: RwLock<bool>,
 }
 
 impl Recorder {
     pub fn open(settings: &Settings, dir: &Path, role: Role) -> anyhow::Result<Self> {
-        let recording = &settings.recording;
         let audit = Audit::new(settings, role)?;
-        let options = store_options(settings, role);
-        let clock = options.clock.clone();
-        let store = Store::open(dir, options)?;
+        Self::start(settings, role, audit, Store::open(dir, store_options(settings, role))?)
+    }
 
-        let mut engine = Engine::new(store.clone(), clock);
+    /// Closes this recorder, whose store is displaced, and starts one on the store that is there now. If that cannot
+    /// be opened, this one goes on.
+    pub fn hand_over(&self, settings: &Settings) -> anyhow::Result<Self> {
+        let displaced = self.store.as_ref().context("there is no store")?;
+        let audit = Audit::new(settings, self.role)?;
+        let store = displaced.open_successor()?;
+        let _ = self.close();
+        store.take_over(displaced);
+        Self::start(settings, self.role, audit, store)
+    }
+
+    fn start(settings: &Settings, role: Role, audit: Audit, store: Arc<Store>) -> anyhow::Result<Self> {
+        let recording = &settings.recording;
+        let mut engine = Engine::new(store.clone(), Arc::new(SystemClock));
         engine.policy = settings.access.policy();
         engine.simulated = settings.source.demo;
         engine.recording = match role {
@@ -114,6 +131,8 @@ impl Recorder {
             exporter: None,
             exposition: None,
             evaluation: None,
+            backup_losses: Mutex::default(),
+            paused_until: Mutex::default(),
             is_open: true.into(),
         };
         if role.stays() {
@@ -152,6 +171,8 @@ impl Recorder {
             exporter: None,
             exposition: None,
             evaluation: None,
+            backup_losses: Mutex::default(),
+            paused_until: Mutex::default(),
             is_open: true.into(),
         })
     }
@@ -197,11 +218,12 @@ impl Recorder {
         self.store.as_ref().is_some_and(|store| store.is_displaced())
     }
 
-    /// Takes the samples that a closed recorder could not store.
-    pub fn take_over(&self, displaced: &Self) {
-        if let Some((store, displaced)) = self.store.as_ref().zip(displaced.store.as_ref()) {
-            store.take_over(displaced);
-        }
+    pub fn is_paused(&self) -> bool {
+        self.paused_until.lock().is_some_and(|until| Instant::now() < until)
+    }
+
+    pub fn stranded_samples(&self) -> u64 {
+        self.store.as_ref().map_or(0, |store| store.stranded_samples())
     }
 
     fn collector(&self) -> Result<&Collector, Error> {
@@ -311,8 +333,9 @@ impl Controller for Recorder {
         self.audit.operation(operation, call, || match operation {
             Operation::Export => self.engine.export(call, output),
             // A backup's reply is the file itself, so its caller asks afterwards what that lacks.
-            Operation::Check if argument("of") == "backup" => {
-                serde_json::to_writer(output, &store.backup_losses()).map_err(Error::failed)
+            Operation::Check if !argument("backup").is_empty() => {
+                let of_backup = self.backup_losses.lock().iter().find(|(id, _)| id == argument("backup")).cloned();
+                serde_json::to_writer(output, &of_backup.unwrap_or_default().1).map_err(Error::failed)
             }
             Operation::Check => {
                 let report = store.check_within(&call.deadline).map_err(Error::failed)?;
@@ -321,16 +344,28 @@ impl Controller for Recorder {
             Operation::Repair => {
                 serde_json::to_writer(output, &store.repair(&|_| {}).map_err(Error::failed)?).map_err(Error::failed)
             }
-            Operation::Backup => store.backup(output).map(drop).map_err(Error::failed),
+            Operation::Backup => {
+                let report = store.backup_with_report(output).map_err(Error::failed)?;
+                let mut losses = self.backup_losses.lock();
+                losses.push_front((argument("backup").into(), report.lost));
+                losses.truncate(REMEMBERED_BACKUPS);
+                Ok(())
+            }
             Operation::Import => {
                 let stored =
                     import_stream::receive(input, store).map_err(|error| Error::failed(format!("{error:#}")))?;
-                write!(output, "{stored}").map_err(Error::failed)
+                serde_json::to_writer(output, &stored).map_err(Error::failed)
             }
             Operation::Pause => {
-                self.collector()?.pause(argument("for_ms").parse().map_err(Error::bad_argument)?).map_err(Error::failed)
+                let for_ms: i64 = argument("for_ms").parse().map_err(Error::bad_argument)?;
+                self.collector()?.pause(for_ms).map_err(Error::failed)?;
+                *self.paused_until.lock() = Instant::now().checked_add(Duration::from_millis(for_ms.unsigned_abs()));
+                Ok(())
             }
-            Operation::Resume => self.collector().map(Collector::resume),
+            Operation::Resume => {
+                *self.paused_until.lock() = None;
+                self.collector().map(Collector::resume)
+            }
             Operation::Forget => self.forget(store, argument("uuid"), argument("links") == "true"),
         })
     }

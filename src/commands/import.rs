@@ -8,6 +8,7 @@ use anyhow::Context;
 use gpulore_api::Operation;
 use gpulore_import::{LogImport, LogOptions, LogReport};
 use gpulore_query::{Arguments, Call, Transport};
+use gpulore_store::ImportReport;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::audit::as_inert_json;
@@ -73,10 +74,14 @@ fn store(settings: &Settings, log: LogImport) -> anyhow::Result<(LogReport, u64)
     // When one side fails the other sees only a closed pipe, so the one that has more to say is heard.
     let is_closed_pipe =
         |error: &anyhow::Error| format!("{error:#}").contains(&io::Error::from(rustix::io::Errno::PIPE).to_string());
-    let report = match sent {
+    let mut report = match sent {
         Err(error) if is_closed_pipe(&error) => return Err(stored.err().map_or(error, Into::into)),
         sent => sent?,
     };
     stored?;
-    Ok((report, serde_json::from_slice(&reply)?))
+    let ImportReport { added, expired, .. } = serde_json::from_slice(&reply)?;
+    report.notes.extend((expired > 0).then(|| {
+        format!("{expired} values were left out, since their hours have expired in this store; import them under another --host.")
+    }));
+    Ok((report, added))
 }

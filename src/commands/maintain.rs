@@ -12,6 +12,7 @@ use bytesize::ByteSize;
 use gpulore_api::Operation;
 use gpulore_model::text::inert;
 use gpulore_model::time::format_duration_ms;
+use gpulore_model::{Clock, SystemClock};
 use gpulore_query::{Arguments, Call, Transport};
 use rustix::fs::{AtFlags, CWD};
 use serde_json::Value;
@@ -110,9 +111,10 @@ pub fn export(settings: &Settings, arguments: Arguments) -> anyhow::Result<()> {
 /// Writes the copy, and names what damage has kept out of it.
 fn copy_store(settings: &Settings, output: &mut dyn Write) -> anyhow::Result<()> {
     let connection = connect_for(settings, Operation::Backup)?;
-    call(&connection, Operation::Backup, Arguments::new(), output)?;
+    let id = argument("backup", format!("{}-{}", std::process::id(), SystemClock.now().0));
+    call(&connection, Operation::Backup, id.clone(), output)?;
     let mut json = Vec::new();
-    call(&connection, Operation::Check, argument("of", "backup"), &mut json)?;
+    call(&connection, Operation::Check, id, &mut json)?;
     let lines = loss_lines(&serde_json::from_slice(&json)?);
     let _ =
         io::stderr().write_all(lines.iter().map(|line| format!("gpulore: {line}\n")).collect::<String>().as_bytes());

@@ -104,10 +104,7 @@ impl Session {
             *ownership = None;
         }
         if let Some((owner, place)) = ownership.as_mut().zip(place.as_ref().ok()) {
-            if let Err(error) = owner.keep_place(&self.settings, place, &self.runtime, None) {
-                *ownership = None;
-                return Err(error);
-            }
+            owner.keep_place(&self.settings, place, &self.runtime, None);
             return Ok(Some(Reached::Own(owner.recorder.clone())));
         }
         drop(ownership);

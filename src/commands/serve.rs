@@ -74,13 +74,19 @@ pub fn run(settings: &Settings, network: NetworkSettings) -> anyhow::Result<()> 
         anyhow::Ok(owner::server(recorder).on_tcp(listener.try_clone()?, guard.clone(), tls)?)
     };
     let mut listening = serve(&recorder, tls)?;
+    let mut serves_the_recorder = true;
     let mut stop = std::pin::pin!(stop);
     while runtime.block_on(async { tokio::time::timeout(WATCH_EVERY, &mut stop).await.is_err() }) {
         if let Some((owner, claim, place)) = &mut owned
-            && owner.keep_place(settings, place, runtime.handle(), Some(claim))?
+            && owner.keep_place(settings, place, runtime.handle(), Some(claim))
         {
             recorder = owner.recorder.clone();
-            listening = serve(&recorder, load_tls()?)?;
+            serves_the_recorder = false;
+        }
+        // Recording goes on even if the certificate's files cannot be read just now.
+        if !serves_the_recorder && let Ok(renewed) = load_tls().and_then(|tls| serve(&recorder, tls)) {
+            listening = renewed;
+            serves_the_recorder = true;
         }
     }
     drop(listening);

@@ -8,11 +8,20 @@ use crate::error::{Fault, Result, StoreError, intact};
 use crate::file::database::{commit_to, read_tables};
 use crate::file::meta::Meta;
 use crate::repair::Rebuilt;
+use crate::segment::losses::Loss;
 use crate::segment::reader::Segments;
 use crate::segment::salvage::Salvage;
 use crate::shared::Shared;
 
-pub(crate) fn write_backup(shared: &Shared, out: &mut dyn Write) -> Result<u64, StoreError> {
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BackupReport {
+    pub bytes: u64,
+    /// What damage has kept out of the copy.
+    pub lost: Vec<Loss>,
+}
+
+pub(crate) fn write_backup(shared: &Shared, out: &mut dyn Write) -> Result<BackupReport, StoreError> {
     // A seal that opens the main file afresh ends the snapshot, and so does a bad sector.
     let copy = build_copy(shared).or_else(|fault| {
         if matches!(fault, Fault::Io(_)) {
@@ -22,11 +31,13 @@ pub(crate) fn write_backup(shared: &Shared, out: &mut dyn Write) -> Result<u64, 
             Err(fault)
         }
     });
-    let mut copy = copy.map_err(|fault| fault.at(&shared.directory))?;
-    io::copy(&mut copy, out).and_then(|len| out.flush().map(|()| len)).map_err(StoreError::Backup)
+    let (mut copy, lost) = copy.map_err(|fault| fault.at(&shared.directory))?;
+    io::copy(&mut copy, out)
+        .and_then(|bytes| out.flush().map(|()| BackupReport { bytes, lost }))
+        .map_err(StoreError::Backup)
 }
 
-fn build_copy(shared: &Shared) -> Result<File> {
+fn build_copy(shared: &Shared) -> Result<(File, Vec<Loss>)> {
     let mut head = shared.head.lock().state.clone();
     let salvage = Salvage::new(&*shared.disk, intact(shared.main.read())?, &|_| {})?;
     // With an id of its own, since the original's journal must never be taken for the copy's.
@@ -46,6 +57,5 @@ fn build_copy(shared: &Shared) -> Result<File> {
     copy.file.rewind()?;
     // A substitute lacks what the file that it answers for has lost.
     let earlier = shared.repair.lock().clone().filter(|_| shared.is_read_only()).unwrap_or_default();
-    shared.condition.lock().backup_losses = [earlier.lost, copy.lost].concat();
-    Ok(copy.file)
+    Ok((copy.file, [earlier.lost, copy.lost].concat()))
 }

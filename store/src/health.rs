@@ -5,10 +5,10 @@ use gpulore_model::time::{DAY_MS, format_duration_ms};
 
 use crate::error::{Result, StoreError};
 use crate::file::meta::Limits;
-use crate::segment::losses::Loss;
 
 /// How long `status` tells of something that happened. Its event stays.
 const NOTICE_MS: i64 = DAY_MS;
+const MOST_NOTICES: usize = 8;
 
 #[derive(Default)]
 pub(crate) struct Condition {
@@ -20,8 +20,6 @@ pub(crate) struct Condition {
     pub counts_with_repeats: u32,
     /// Hours of a GPU whose samples the cap has removed before their retention.
     pub evicted_hours: u64,
-    /// What the latest backup had to leave out.
-    pub backup_losses: Vec<Loss>,
 }
 
 struct Notice {
@@ -55,7 +53,10 @@ impl Failure {
 impl Condition {
     pub fn add_notice(&mut self, what: String, spoils_answers: bool, at_ms: i64) {
         tracing::warn!("{what}");
-        self.notices.retain(|notice| at_ms < notice.at_ms + NOTICE_MS);
+        self.notices.retain(|notice| at_ms < notice.at_ms + NOTICE_MS && notice.what != what);
+        if self.notices.len() >= MOST_NOTICES {
+            self.notices.remove(0);
+        }
         self.notices.push(Notice { what, spoils_answers, at_ms });
     }
 

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use gpulore_model::{GpuInfo, GpuKey, Metric, Record};
+use serde::{Deserialize, Serialize};
 
 use crate::bounds;
 use crate::codec::Sample;
-use crate::codec::buffer::{Buffer, GpuHour};
+use crate::codec::buffer::{Buffer, Buffers, GpuHour};
 use crate::codec::time::hour_of;
 use crate::error::{Fault, Result, StoreError};
 use crate::file::rows::WriteTables;
@@ -16,6 +17,7 @@ use crate::segment::events::EventRow;
 use crate::segment::expiry::{cap_with_room_for, room_under_cap};
 use crate::segment::inventory::{Inventory, updated_info};
 use crate::segment::journal::JOURNAL_FILE;
+use crate::segment::reader::Segments;
 use crate::segment::seal::{Origin, store_hours};
 use crate::segment::spool::Spool;
 use crate::shared::Shared;
@@ -27,6 +29,15 @@ const MAX_GPU_HOURS: usize = 500_000;
 const MAX_VALUES_PER_GPU_HOUR: u32 = 15_000_000;
 const MAX_EVENTS: usize = 100_000;
 const BUFFER_BYTES: usize = 8 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ImportReport {
+    /// Values that were new: samples, and rows of process lists.
+    pub added: u64,
+    /// Values that were left out because their hours have expired, and so take no more.
+    pub expired: u64,
+}
 
 /// An import under way. Dropping it stores nothing.
 pub struct Import {
@@ -176,7 +187,11 @@ impl Import {
 
     /// Stores it all, or nothing. Returns how many values were new: samples, and rows of process lists.
     /// One that does not fit under the cap beside what is stored is refused.
-    pub fn publish(mut self) -> Result<u64, StoreError> {
+    pub fn publish(self) -> Result<u64, StoreError> {
+        self.publish_with_report().map(|report| report.added)
+    }
+
+    pub fn publish_with_report(mut self) -> Result<ImportReport, StoreError> {
         self.spill()?;
         self.spool.flush().map_err(|fault| fault.at(&self.shared.directory))?;
         let added = self.commit();
@@ -188,7 +203,7 @@ impl Import {
         added
     }
 
-    fn commit(&self) -> Result<u64, StoreError> {
+    fn commit(&self) -> Result<ImportReport, StoreError> {
         let shared = &*self.shared;
         // Which number each GPU gets is settled first, since recording goes on meanwhile and may meet the same one.
         let mut head = shared.head.lock();
@@ -205,6 +220,7 @@ impl Import {
         }
 
         let mut writer = shared.main.writer();
+        shared.prepare_to_rewrite(&mut writer, sources.keys().copied());
         let known = shared.head.lock().state.inventory.clone();
         let mut inventory = Arc::unwrap_or_clone(known);
         self.introduce(&mut inventory);
@@ -225,7 +241,14 @@ impl Import {
             if self.origin == Origin::Import {
                 self.check_fit(before.used_bytes()?, tables.used_bytes()?)?;
             }
-            Ok(added)
+            let stored = Segments::new(before.rows(), Buffers::new());
+            let mut expired = 0;
+            for (&(gpu, hour), own) in &sources {
+                if stored.is_expired((gpu, hour))? {
+                    expired += own.iter().map(|&own| u64::from(self.spool.values((own, hour)))).sum::<u64>();
+                }
+            }
+            Ok(ImportReport { added, expired })
         });
         let added = added.map_err(|fault| shared.error(fault))?;
         self.introduce(shared.head.lock().inventory_mut());

@@ -28,9 +28,10 @@ mod segment;
 mod shared;
 mod store;
 
+pub use backup::BackupReport;
 pub use check::CheckReport;
 pub use error::StoreError;
-pub use import::Import;
+pub use import::{Import, ImportReport};
 pub use options::{Mode, Options};
 pub use progress::Progress;
 pub use repair::RepairReport;

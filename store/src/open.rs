@@ -12,14 +12,14 @@ use crate::age::{Age, AgeClock, AgeMark};
 use crate::error::{Fault, Result};
 use crate::file::database::{MAIN_FILE, MainFile, Writer};
 use crate::file::disk::Disk;
-use crate::file::meta::Meta;
-use crate::options::{DEFAULT_LIMITS, Mode, Options};
+use crate::file::meta::{Limits, Meta};
+use crate::options::{Mode, Options};
 use crate::progress::Progress;
 use crate::repair::{Rebuilt, RepairReport};
 use crate::segment::events::EventRow;
 use crate::segment::head::{Head, HeadState};
 use crate::segment::inventory::Inventory;
-use crate::segment::journal::{JOURNAL_FILE, Journal, Replayed, replay_journal};
+use crate::segment::journal::{Journal, Replayed, replay_journal};
 use crate::segment::losses::Loss;
 use crate::segment::reader::Segments;
 use crate::segment::salvage::Salvage;
@@ -30,17 +30,18 @@ use crate::shared::Shared;
 /// when there is cause: after a crash, before an upgrade, or when damage has been met.
 const ALWAYS_VERIFIED_BYTES: u64 = 64 << 20;
 
-/// With `progress`, a main file that cannot be opened is repaired in any mode.
+/// `defaults` are for a store that has no limits of its own. With `progress`, a main file that cannot be opened is repaired in any mode.
 pub(crate) fn open_store(
     disk: Arc<dyn Disk>,
     directory: &Path,
     options: Options,
+    defaults: Limits,
     progress: Option<&dyn Fn(Progress)>,
 ) -> Result<Shared> {
     let age = Age { mark: AgeMark { age_ms: 0, wall_ms: options.clock.now().0 }, ..Age::default() };
     // A new store has no history that a lower limit could cost.
     let mode = if options.mode == Mode::Amend { Mode::Write } else { options.mode };
-    let fresh = Meta::new(fastrand::u64(..), Options { mode, ..options.clone() }.limits(DEFAULT_LIMITS), age);
+    let fresh = Meta::new(fastrand::u64(..), Options { mode, ..options.clone() }.limits(defaults), age);
     let main = MainFile::new(disk.clone(), fresh, options.mode == Mode::Read);
     let opening = Opening { disk: &*disk, directory, options: &options, main: &main, progress };
     let (mut state, is_whole, repair) = opening.open_main_file()?;
@@ -85,7 +86,7 @@ pub(crate) fn open_store(
         head: Mutex::new(Head::new(state, repeats)),
         condition: Mutex::default(),
         schedule: Mutex::default(),
-        is_suspect: AtomicBool::new(is_suspect || !is_whole),
+        is_suspect: AtomicBool::new(is_suspect || !is_whole || progress.is_some()),
         backoff: Mutex::default(),
         repair: Mutex::default(),
         is_closing: AtomicBool::new(false),
@@ -99,7 +100,12 @@ pub(crate) fn open_store(
         shared.condition.lock().add_notice(what.into(), true, shared.age_ms());
     }
     match replayed {
-        None => tracing::warn!("{JOURNAL_FILE} belongs to another store, and is kept as {kept_as}"),
+        None => {
+            let now = shared.options.clock.now();
+            let what =
+                format!("The journal belongs to another store, so its samples are left out; it is kept as {kept_as}.");
+            shared.report_gap(Window::new(now, now), Cause::StoreReplaced, what, false);
+        }
         Some(Replayed::Nothing) => {}
         Some(Replayed::Whole) => shared.head.lock().touch(),
         Some(Replayed::Damaged { whole_until }) => {
@@ -166,6 +172,12 @@ impl Opening<'_> {
         let salvage = Salvage::new(self.disk, self.main.read().ok(), self.progress.unwrap_or(&|_| {}))?;
         let found = salvage.meta()?;
         let mut meta = found.clone().unwrap_or_else(|| self.made_up(&writer.meta));
+        if found.is_none() && self.options.max_bytes.is_none() {
+            // The default might remove at once what the lost cap had room for.
+            meta.limits.max_bytes = meta.limits.max_bytes.max(2 * self.disk.allocated_bytes(MAIN_FILE));
+        }
+        // They also hold for a new store, should the repair fail.
+        writer.meta.limits = meta.limits;
         meta.set_age(AgeClock::resume(self.options.clock.clone(), meta.saved_age()).now());
         let inventory = Inventory::new(&self.options.host_name, meta.next_gpu);
         let mut rebuilt = Rebuilt::from(&salvage, self.directory, &meta, &inventory)?;

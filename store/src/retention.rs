@@ -54,8 +54,11 @@ fn apply_cap(shared: &Shared, writer: &mut Writer) -> Result<()> {
     // The count of pages is evidence only if the file is sound.
     shared.repair_if_suspect(writer);
     let mut used = shared.main.read()?.used_bytes()?;
-    for tier in [Tier::Samples, Tier::Summaries] {
-        let candidates = if used > room { candidates(shared, tier, i64::MAX)? } else { Vec::new() };
+    // Nothing that was recorded goes while anything that was imported is left.
+    for (is_recorded, tier) in [false, true].into_iter().flat_map(|own| [(own, Tier::Samples), (own, Tier::Summaries)])
+    {
+        let mut candidates = if used > room { candidates(shared, tier, i64::MAX)? } else { Vec::new() };
+        candidates.retain(|candidate| candidate.is_recorded == is_recorded);
         let mut left = candidates.as_slice();
         while used > room && !left.is_empty() {
             let batch;

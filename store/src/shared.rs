@@ -4,21 +4,24 @@
 //! journal's lock too, and everything else that writes takes the main file's. Readers take the head's lock just long
 //! enough to clone a few pointers.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use gpulore_model::time::SECOND_MS;
-use gpulore_model::{Cause, Event, EventKind, Severity, Window};
+use gpulore_model::time::{HOUR_MS, SECOND_MS};
+use gpulore_model::{Cause, Event, EventKind, Severity, Timestamp, Window};
 use parking_lot::Mutex;
 
 use crate::age::AgeClock;
-use crate::codec::time::hour_of;
+use crate::codec::buffer::GpuHour;
+use crate::codec::time::{day_of, hour_of};
 use crate::error::{Fault, Result, StoreError, intact};
 use crate::file::database::{MAIN_FILE, MainFile, Writer};
 use crate::file::disk::Disk;
 use crate::file::meta::{Limits, Meta};
-use crate::file::rows::WriteTables;
+use crate::file::rows::{Rows, Table, WriteTables};
+use crate::file::slabs::Bundle;
 use crate::health::Condition;
 use crate::options::{Mode, Options};
 use crate::progress::Progress;
@@ -28,8 +31,10 @@ use crate::segment::events::EventRow;
 use crate::segment::expiry::Schedule;
 use crate::segment::head::Head;
 use crate::segment::journal::{JOURNAL_FILE, Journal, JournalEntry};
+use crate::segment::losses::MOST_NAMED;
 use crate::segment::reader::Segments;
 use crate::segment::salvage::Salvage;
+use crate::segment::schema::{DayRow, HourRow, period_key};
 use crate::segment::seal::count_repeats;
 
 /// How long after an hour's end the background waits for its last readings.
@@ -146,6 +151,7 @@ impl Shared {
         let mut writer = self.main.writer();
         let begun = self.head.lock().begin_seal(is_chosen);
         let sealed = begun.as_ref().map_or(Ok(()), |(state, _)| {
+            self.prepare_to_rewrite(&mut writer, state.buffers.keys().copied());
             self.commit(&mut writer, |tables, meta| {
                 let before = self.main.read()?;
                 let repeats = count_repeats(before.rows(), &state.buffers)?;
@@ -187,6 +193,29 @@ impl Shared {
         match attempt(writer) {
             Err(Fault::Damaged | Fault::Foreign) => attempt(writer),
             outcome => outcome,
+        }
+    }
+
+    /// Adding to an hour rewrites it and its day without whatever is damaged. So such damage is repaired first, or at
+    /// least reported.
+    pub fn prepare_to_rewrite(&self, writer: &mut Writer, hours: impl Iterator<Item = GpuHour> + Clone) {
+        // A failure to read will fail the commit too.
+        let damaged =
+            || self.main.read().and_then(|tables| damaged_hours(tables.rows(), hours.clone())).unwrap_or_default();
+        if damaged().is_empty() {
+            return;
+        }
+        self.suspect(&Fault::Damaged);
+        if !self.repair_if_suspect(writer) && self.options.mode == Mode::Append {
+            return;
+        }
+        for (gpu, hour) in damaged().into_iter().take(MOST_NAMED) {
+            let start = Timestamp(hour * HOUR_MS);
+            let label = self.head.lock().state.inventory.label(gpu);
+            let what = format!(
+                "Some of the history of {label} in the hour from {start} or its day was lost to damage on disk."
+            );
+            self.report_gap(Window::new(start, start + HOUR_MS), Cause::Damage, what, false);
         }
     }
 
@@ -277,4 +306,21 @@ impl Shared {
         }
         Ok(())
     }
+}
+
+/// Those of `hours` of which a stored chunk, or a summary of their day, cannot be read.
+fn damaged_hours(rows: &dyn Rows, hours: impl Iterator<Item = GpuHour>) -> Result<Vec<GpuHour>> {
+    let read = |bundle: &Bundle| bundle.tags().try_for_each(|tag| bundle.read(rows, tag).map(drop));
+    let mut days = BTreeSet::new();
+    let mut damaged = Vec::new();
+    for (gpu, hour) in hours {
+        let mut check = || {
+            rows.get::<HourRow>(Table::Hours, &period_key(gpu, hour))?.map_or(Ok(()), |row| read(&row.chunks))?;
+            let is_new = days.insert((gpu, day_of(hour)));
+            let day = is_new.then(|| rows.get::<DayRow>(Table::Days, &period_key(gpu, day_of(hour)))).transpose()?;
+            day.flatten().map_or(Ok(()), |row| read(&row.summaries))
+        };
+        damaged.extend(intact(check())?.is_none().then_some((gpu, hour)));
+    }
+    Ok(damaged)
 }

@@ -10,7 +10,7 @@ use gpulore_model::{
 };
 
 use crate::background::Background;
-use crate::backup::write_backup;
+use crate::backup::{BackupReport, write_backup};
 use crate::bounds;
 use crate::check::{CheckReport, check_store};
 use crate::error::{Fault, Result, StoreError};
@@ -18,7 +18,7 @@ use crate::file::database::MAIN_FILE;
 use crate::file::disk::{Directory, Disk};
 use crate::import::Import;
 use crate::open::open_store;
-use crate::options::Options;
+use crate::options::{DEFAULT_LIMITS, Options};
 use crate::progress::Progress;
 use crate::reader::StoreReader;
 use crate::repair::RepairReport;
@@ -54,10 +54,18 @@ impl Store {
         options: Options,
         progress: Option<&dyn Fn(Progress)>,
     ) -> Result<Arc<Self>, StoreError> {
-        let background = Background::new(options.flush_interval_ms);
-        let shared =
-            open_store(disk, directory, options, progress).map_err(|fault| fault.at(&directory.join(MAIN_FILE)))?;
-        Ok(Arc::new(Self { shared: Arc::new(shared), background }))
+        Self::start(open_store(disk, directory, options, DEFAULT_LIMITS, progress), directory)
+    }
+
+    /// Opens what is in a displaced store's directory now. A new store there gets the limits that this one has.
+    pub fn open_successor(&self) -> Result<Arc<Self>, StoreError> {
+        let Shared { disk, directory, options, limits, .. } = &*self.shared;
+        Self::start(open_store(disk.clone(), directory, options.clone(), *limits, None), directory)
+    }
+
+    fn start(opened: Result<Shared>, directory: &Path) -> Result<Arc<Self>, StoreError> {
+        let shared = opened.map_err(|fault| fault.at(&directory.join(MAIN_FILE)))?;
+        Ok(Arc::new(Self { background: Background::new(shared.options.flush_interval_ms), shared: Arc::new(shared) }))
     }
 
     /// Starts flushing, sealing and expiring, until the store is closed. Calling it again does nothing.
@@ -98,12 +106,11 @@ impl Store {
     /// Writes a consistent copy of all that is readable, the open hour included, and returns its length. Recording goes
     /// on meanwhile. As the `gpulore.redb` of an empty directory, the copy is a sound store of its own.
     pub fn backup(&self, out: &mut dyn Write) -> Result<u64, StoreError> {
-        write_backup(&self.shared, out)
+        self.backup_with_report(out).map(|report| report.bytes)
     }
 
-    /// What the latest backup had to leave out.
-    pub fn backup_losses(&self) -> Vec<Loss> {
-        self.shared.condition.lock().backup_losses.clone()
+    pub fn backup_with_report(&self, out: &mut dyn Write) -> Result<BackupReport, StoreError> {
+        write_backup(&self.shared, out)
     }
 
     /// Verifies every checksum and decodes every chunk. Recording goes on meanwhile.
@@ -140,13 +147,22 @@ impl Store {
         self.shared.main.is_displaced()
     }
 
+    /// How many samples are in memory alone because it is displaced. They are lost unless another store takes over.
+    pub fn stranded_samples(&self) -> u64 {
+        let in_memory =
+            || self.shared.head.lock().state.buffers.values().map(|buffer| u64::from(buffer.values())).sum();
+        if self.is_displaced() && !self.shared.is_read_only() { in_memory() } else { 0 }
+    }
+
     /// Takes what a closed store could not write for having been displaced, and says that this happened.
     pub fn take_over(&self, displaced: &Self) {
         let shared = &self.shared;
         if displaced.is_displaced() {
-            let state = displaced.shared.head.lock().state.clone();
             let age_ms = shared.age_ms();
-            shared.head.lock().absorb(&state, age_ms);
+            let mut earlier = displaced.shared.head.lock();
+            shared.head.lock().absorb(&earlier, age_ms);
+            earlier.state.buffers.clear();
+            drop(earlier);
             let now = shared.options.clock.now();
             let what = "The data directory or its store was deleted or replaced while recording. Recording goes on in \
                 the store that is there now, with the hour that was open.";

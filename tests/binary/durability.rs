@@ -256,13 +256,20 @@ fn a_question_changes_nothing_and_works_in_a_directory_that_cannot_be_written() 
 
 #[test]
 fn a_deleted_directory_is_taken_anew_with_the_open_hour() {
-    let mut node = Node::serving("gpu0.util=61");
+    let mut node = Node::new("gpu0.util=61");
+    node.serve(&["--retention", "365d"]);
+    node.stop();
+    node.serve(&[]);
     node.await_ticks(2);
     node.drive("gpu0.util=5");
     fs::remove_dir_all(node.path("data")).unwrap();
-    eventually("a new socket", || node.path("data/gpulore.sock").exists().then_some(()));
-    assert!(node.cli(&["status"])["sources"].to_string().contains("deleted or replaced"));
+    // At first there is a store that cannot be opened.
+    fs::create_dir_all(node.path(STORE)).unwrap();
+    eventually("an attempt", || node.log().contains("cannot read or write").then_some(()));
+    fs::remove_dir(node.path(STORE)).unwrap();
+    eventually("a new store", || node.run(&["status", "--json"]).stdout.contains("Recording goes on").then_some(()));
     node.stop();
+    assert!(node.cli(&["status"])["sources"].to_string().contains("keeps samples for 365d"));
     assert_eq!(
         (&utilization(&node.cli(&["stats"]))["max"], gap_reasons(&node)),
         (&json!(61), json!(["store_replaced"]))

@@ -12,6 +12,7 @@ use redb::{Builder, CompactionError, CompactionMode, Database, ReadableDatabase,
 
 use crate::codec::to_bytes;
 use crate::error::{Fault, Result};
+use crate::file::carve::read_padded;
 use crate::file::disk::{Disk, FileId, Inspected, free_name, open_untouched};
 use crate::file::meta::{FORMAT_VERSION, META_KEYS, Meta};
 use crate::file::rows::{ReadTables, Table, WriteTables};
@@ -23,6 +24,7 @@ const NEW_FILE: &str = "gpulore.redb.new";
 /// A whole store that is about to take the place of a damaged one.
 const REPAIRED_FILE: &str = "gpulore.redb.repaired";
 const DAMAGED_FILE: &str = "gpulore.redb.damaged";
+const HEADER_BYTES: usize = 320;
 const CACHE_BYTES: usize = 4 << 20;
 
 pub(crate) fn builder() -> Builder {
@@ -41,14 +43,23 @@ enum Handle {
     Closed,
 }
 
+/// How this process left the file.
+#[derive(Clone, Default, PartialEq)]
+struct Expected {
+    /// `None` while its name is being handed on.
+    identity: Option<FileId>,
+    /// redb's header, which every commit changes. It tells of a copy over the file. `None` during a write.
+    header: Option<Vec<u8>>,
+    writes: u64,
+}
+
 pub(crate) struct MainFile {
     disk: Arc<dyn Disk>,
     is_read_only: bool,
     handle: RwLock<Handle>,
     /// Its lock is the right to write.
     meta: Mutex<Meta>,
-    /// Which file has been opened. `None` while its name is being handed on.
-    identity: Mutex<Option<FileId>>,
+    expected: Mutex<Expected>,
     /// Until its first commit in this version's format.
     is_outdated: AtomicBool,
 }
@@ -61,7 +72,7 @@ impl MainFile {
             is_read_only,
             handle: RwLock::new(Handle::Failed),
             meta: Mutex::new(fresh),
-            identity: Mutex::default(),
+            expected: Mutex::default(),
             is_outdated: AtomicBool::default(),
         }
     }
@@ -79,12 +90,29 @@ impl MainFile {
         self.is_outdated.load(Ordering::SeqCst)
     }
 
-    /// Whether the file or its directory has been deleted, moved or replaced.
+    /// Whether the file or its directory has been deleted, moved, replaced or overwritten.
     pub fn is_displaced(&self) -> bool {
-        let own = *self.identity.lock();
-        let differs = own.is_some() && self.disk.identity(MAIN_FILE).is_ok_and(|found| found != own);
-        // A repair may have replaced it in between.
-        differs && *self.identity.lock() == own
+        let expected = self.expected.lock().clone();
+        let is_another = || self.disk.identity(MAIN_FILE).is_ok_and(|found| found != expected.identity);
+        let is_overwritten = || expected.header.as_ref().zip(self.header()).is_some_and(|(own, found)| *own != found);
+        // This process may have begun to write in between.
+        expected.identity.is_some() && (is_another() || is_overwritten()) && *self.expected.lock() == expected
+    }
+
+    fn header(&self) -> Option<Vec<u8>> {
+        self.disk.peek(MAIN_FILE).ok()?.map_or(Some(Vec::new()), |file| read_padded(&*file, 0, HEADER_BYTES).ok())
+    }
+
+    /// Does something that may change the header, with the right to write.
+    fn writing<T>(&self, write: impl FnOnce() -> T) -> T {
+        let mut expected = self.expected.lock();
+        expected.header = None;
+        expected.writes += 1;
+        drop(expected);
+        let outcome = write();
+        let header = self.header();
+        self.expected.lock().header = header;
+        outcome
     }
 
     /// After a failed read: redb refuses all uncached reads from then on, until it is opened afresh.
@@ -99,9 +127,10 @@ impl MainFile {
 
     /// Opens it for writing if that is wanted and works, and otherwise for reading.
     fn reopen(&self, for_writing: bool) -> Result<()> {
-        if self.is_displaced() {
-            return Err(Fault::Displaced);
-        }
+        if self.is_displaced() { Err(Fault::Displaced) } else { self.writing(|| self.reopen_in_place(for_writing)) }
+    }
+
+    fn reopen_in_place(&self, for_writing: bool) -> Result<()> {
         let mut handle = self.handle.write();
         if matches!(*handle, Handle::Closed) {
             return Err(Fault::Closed);
@@ -119,7 +148,7 @@ impl MainFile {
         failure.map_or(Ok(()), Err)
     }
 
-    /// Has a damaged file closed without the last commit that redb would make.
+    /// Has a damaged or displaced file closed without the last commit that redb would make.
     fn stop_writing(&self) {
         let mut handle = self.handle.write();
         *handle = match std::mem::replace(&mut *handle, Handle::Failed) {
@@ -130,7 +159,12 @@ impl MainFile {
 
     pub fn close(&self) -> Result<()> {
         let _writer = self.meta.lock();
-        std::mem::replace(&mut *self.handle.write(), Handle::Closed).close()
+        let close = || std::mem::replace(&mut *self.handle.write(), Handle::Closed).close();
+        if self.is_displaced() {
+            self.stop_writing();
+            return close();
+        }
+        self.writing(close)
     }
 }
 
@@ -183,7 +217,7 @@ impl Writer<'_> {
                 disk.rename(NEW_FILE, MAIN_FILE)?;
             }
         }
-        *self.file.identity.lock() = disk.identity(MAIN_FILE)?;
+        *self.file.expected.lock() = Expected { identity: disk.identity(MAIN_FILE)?, ..Expected::default() };
         self.file.reopen(false)?;
         *self.meta = distrusting(|| read_meta(self.file.handle.read().database()?))?;
         self.file.is_outdated.store(self.meta.version < FORMAT_VERSION, Ordering::SeqCst);
@@ -210,10 +244,10 @@ impl Writer<'_> {
             disk.rename(NEW_FILE, REPAIRED_FILE)?;
         }
         self.file.stop_writing();
-        let own = self.file.identity.lock().take();
+        let own = self.file.expected.lock().identity.take();
         let replaced = disk.rename(MAIN_FILE, aside).map_err(Fault::from).and_then(|()| self.open());
-        let mut identity = self.file.identity.lock();
-        *identity = identity.or(own);
+        let mut expected = self.file.expected.lock();
+        expected.identity = expected.identity.or(own);
         replaced
     }
 
@@ -237,11 +271,13 @@ impl Writer<'_> {
     pub fn commit<T>(&mut self, change: impl FnOnce(&mut WriteTables, &Meta) -> Result<T>) -> Result<T> {
         self.make_writable()?;
         let outcome = match &*self.file.handle.read() {
-            Handle::Writable(database) => commit_to(database, &mut self.meta, change),
+            Handle::Writable(database) => self.file.writing(|| {
+                commit_to(database, &mut self.meta, change).map(|result| (result, commit_nothing(database).is_ok()))
+            }),
             _ => Err(Fault::Closed),
         };
         let has_failed = match &outcome {
-            Ok(_) => self.file.handle.read().database().and_then(commit_nothing).is_err(),
+            Ok((_, has_settled)) => !has_settled,
             Err(fault) => matches!(fault, Fault::Io(_) | Fault::Damaged),
         };
         self.file.is_outdated.fetch_and(outcome.is_err(), Ordering::SeqCst);
@@ -251,7 +287,7 @@ impl Writer<'_> {
         if has_failed {
             let _ = self.file.reopen(false);
         }
-        outcome
+        outcome.map(|(result, _)| result)
     }
 
     /// Gives free pages back to the file system. Readers wait meanwhile.
@@ -260,14 +296,16 @@ impl Writer<'_> {
         self.make_writable()?;
         let deadline = Instant::now() + PATIENCE;
         let outcome = match &mut *self.file.handle.write() {
-            Handle::Writable(database) => distrusting(|| {
-                loop {
-                    match database.compact(CompactionMode::Balanced) {
-                        Err(CompactionError::TransactionInProgress) if Instant::now() > deadline => return Ok(()),
-                        Err(CompactionError::TransactionInProgress) => std::thread::sleep(PATIENCE / 200),
-                        done => return Ok(done.map(drop)?),
+            Handle::Writable(database) => self.file.writing(|| {
+                distrusting(|| {
+                    loop {
+                        match database.compact(CompactionMode::Balanced) {
+                            Err(CompactionError::TransactionInProgress) if Instant::now() > deadline => return Ok(()),
+                            Err(CompactionError::TransactionInProgress) => std::thread::sleep(PATIENCE / 200),
+                            done => return Ok(done.map(drop)?),
+                        }
                     }
-                }
+                })
             }),
             _ => Err(Fault::Closed),
         };

@@ -68,7 +68,7 @@ pub(crate) fn cap_with_room_for(bytes: u64, journal_bytes: u64) -> u64 {
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Candidate {
     /// So that no import can push out what this machine has recorded.
-    is_recorded: bool,
+    pub is_recorded: bool,
     stored_at: i64,
     first_hour: i64,
     table: Table,

@@ -230,8 +230,11 @@ impl Head {
         }
     }
 
-    /// Takes the samples and events that another store's head held.
-    pub fn absorb(&mut self, other: &HeadState, age_ms: i64) {
+    /// Takes all that another store's head held, and goes on with its counts.
+    pub fn absorb(&mut self, earlier: &Self, age_ms: i64) {
+        let other = &earlier.state;
+        self.drops = earlier.drops;
+        other.memos.iter().for_each(|(key, text)| self.set_memo(key, text.clone()));
         let number = |head: &mut Self, gpu: u32| Some(head.number(&other.inventory.key(gpu)?));
         for (&(gpu, hour), buffer) in &other.buffers {
             if let Some(gpu) = number(self, gpu) {
@@ -244,6 +247,11 @@ impl Head {
             row.gpu = row.gpu.and_then(|gpu| number(self, gpu));
             row.stored_at = age_ms;
             self.add_event(row);
+        }
+        for mut row in other.findings.values().map(|row| FindingRow::clone(row)) {
+            row.gpu = row.gpu.and_then(|gpu| number(self, gpu));
+            row.stored_at = age_ms;
+            self.keep(row);
         }
     }
 

@@ -36,6 +36,10 @@ impl Spool {
         self.hours.keys().copied()
     }
 
+    pub fn values(&self, hour: GpuHour) -> u32 {
+        self.hours.get(&hour).map_or(0, |chain| chain.values)
+    }
+
     /// Has to come before `take`.
     pub fn flush(&mut self) -> Result<()> {
         Ok(self.file.flush()?)

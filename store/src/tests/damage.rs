@@ -259,3 +259,33 @@ fn a_foreign_newer_or_cut_off_file_is_refused_untouched() {
         assert_eq!(disk.operations(), 0);
     }
 }
+
+#[test]
+fn a_write_to_a_damaged_hour_has_the_store_repaired_first() {
+    let (rig, _) = damaged_in("power_draw_watts samples of GPU-00000000-aaaa on node1 for the hour from 2026-03-01T00");
+    // As in a large store, which is not verified after a clean stop.
+    rig.store.shared.is_suspect.store(false, std::sync::atomic::Ordering::SeqCst);
+    rig.import([samples(&gpu(), T0, SECOND_MS, &[(Metric::Temperature, 50)])]);
+    assert!(rig.disk.file("gpulore.redb.damaged").is_some());
+    assert!(rig.events(window(0, 1), &[EventKind::Gap])[0].message.contains("power_draw_watts"));
+}
+
+#[test]
+fn a_backup_that_is_copied_over_the_open_file_is_left_whole_and_recorded_into() {
+    let backup = small_store();
+    let first = Rig::new();
+    first.advance_to(T0 + 2 * DAY_MS);
+    first.tick(MINUTE_MS, [1; 65]);
+    first.store.set_memo("cursor", "7".into());
+    first.store.flush().unwrap();
+    assert!(!first.store.is_displaced());
+    first.disk.overwrite(MAIN_FILE, backup.clone());
+    first.store.close().unwrap();
+    assert!(first.store.stranded_samples() == 5 && first.disk.file(MAIN_FILE).unwrap() == backup);
+
+    let mut second = Rig { store: first.store.open_successor().unwrap(), disk: first.disk, clock: first.clock };
+    second.store.take_over(&first.store);
+    second.restart();
+    assert_eq!((second.samples(UTILIZATION).len(), second.store.memo("cursor")), (505, Some("7".into())));
+    assert_eq!((first.store.stranded_samples(), second.store.check().unwrap().damaged), (0, vec![]));
+}

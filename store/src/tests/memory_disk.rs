@@ -67,6 +67,13 @@ impl MemoryDisk {
         state.names.get(name).map(|&file| state.files[file].bytes.clone())
     }
 
+    /// Changes a file in place, behind the back of whoever has it open.
+    pub fn overwrite(&self, name: &str, bytes: Vec<u8>) {
+        let mut state = self.0.lock();
+        let file = state.names[name];
+        state.files[file] = File { synced: bytes.clone(), bytes };
+    }
+
     /// Lets that many more changes succeed, and then none. `None` lets all.
     pub fn fail_after(&self, operations: Option<u64>) {
         let mut state = self.0.lock();

@@ -90,7 +90,7 @@ impl Life {
         let before = self.stored();
         let evictions = self.figure("evicted_gpu_hours");
         self.rig.store.expire().unwrap();
-        if self.figure("evicted_gpu_hours") > evictions && self.imported_samples() == 0 {
+        if self.figure("evicted_gpu_hours") > evictions && self.rig.gpus().iter().all(|gpu| !gpu.imported) {
             assert!(self.cap.is_some());
             let after = self.stored();
             self.evicted.extend(before.into_iter().filter(|(at, _)| !after.contains_key(at)));

@@ -75,8 +75,8 @@ impl Sound {
         let read = open(file, Mode::Read);
         let readable = self.share_in(&read, what);
         let mut copy = Vec::new();
-        read.store.backup(&mut copy).expect(what);
-        assert!(readable == 1.0 || !read.store.backup_losses().is_empty(), "{what}");
+        let lost = read.store.backup_with_report(&mut copy).expect(what).lost;
+        assert!(readable == 1.0 || !lost.is_empty(), "{what}");
         assert_eq!(read.disk.operations(), 0, "{what}");
 
         let disk = MemoryDisk::holding([(MAIN_FILE, file.to_vec())]);

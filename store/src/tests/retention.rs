@@ -44,7 +44,9 @@ fn past_raw_retention_summaries_events_and_process_records_still_answer() {
     let memory = reader.process_steps(&[(records[0].id, hourly)]).unwrap().remove(0);
     assert_eq!(memory.iter().map(|step| step.unwrap().max).collect::<Vec<_>>(), [1059.0, 1119.0]);
     assert_eq!((rig.events(Window::ALL, &[]).len(), reader.caveats()), (1, vec![]));
-    assert_eq!(rig.import(log(0, MINUTE_MS, [5])), 0);
+    let mut import = rig.store.import().unwrap();
+    import.add(log(0, MINUTE_MS, [5]).remove(0)).unwrap();
+    assert_eq!(import.publish_with_report().unwrap(), crate::ImportReport { added: 0, expired: 1 });
 
     rig.clock.advance(371 * DAY_MS);
     rig.store.expire().unwrap();
