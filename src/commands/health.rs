@@ -9,6 +9,7 @@ use gpulore_query::{Arguments, Call, Error, Fitness, Transport};
 use crate::audit::as_inert_json;
 use crate::cli::HealthArguments;
 use crate::owner::Connection;
+use crate::place::Place;
 use crate::recorder::{Recorder, Role};
 use crate::settings::Settings;
 
@@ -53,7 +54,7 @@ fn judge(settings: &Settings, call: &Call, timeout: Duration, tell: impl Fn(Fitn
         Ok(Connection::Remote(remote)) => answer(remote.health(call, timeout)?),
         Ok(Connection::Own(owner)) => answer(owner.recorder.health(call)?),
         Ok(Connection::Fleet(recorder)) => answer(recorder.health(call)?),
-        Err(error) if settings.source.url.is_some() || settings.source.socket.is_some() => Err(error),
+        Err(error) if should_have_an_owner(settings) => Err(error),
         // A home that is full or read-only says nothing about the GPUs.
         Err(error) => {
             crate::logging::write_line(&format!("gpulore: checking without the store: {error:#}"));
@@ -64,11 +65,19 @@ fn judge(settings: &Settings, call: &Call, timeout: Duration, tell: impl Fn(Fitn
     }
 }
 
+/// A recorder that does not answer may know of a fault, so the GPUs alone cannot stand in for it.
+fn should_have_an_owner(settings: &Settings) -> bool {
+    let source = &settings.source;
+    source.url.is_some() || source.socket.is_some() || Place::of(source).is_ok_and(|place| place.socket.exists())
+}
+
 fn line(fitness: &Fitness) -> String {
     let label = if fitness.simulated { "SIMULATED " } else { "" };
     let text = match fitness.gpu_count {
-        Some(1) if fitness.healthy => format!("{label}healthy: 1 GPU"),
-        Some(count) if fitness.healthy => format!("{label}healthy: {count} GPUs"),
+        Some(count) if fitness.healthy => {
+            let caveat = if fitness.is_a_first_look { " (no recorder is running)" } else { "" };
+            format!("{label}healthy: {count} GPU{}{caveat}", if count == 1 { "" } else { "s" })
+        }
         _ => format!("{label}{}", fitness.reasons.join("; ")),
     };
     // scontrol strips quotation marks from a reason's ends, and sacctmgr parts its columns with bars.

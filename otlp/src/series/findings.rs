@@ -80,10 +80,10 @@ impl Findings {
             let attributes = (subject.clone().with(key::KIND, episode.kind.word()))
                 .with(key::SEVERITY, exported::word(episode.severity))
                 .with(key::HARDWARE, episode.hardware.to_string())
-                .with(key::ACTION, episode.action.word())
                 .with_some(key::PID, episode.process.as_ref().map(|process| process.pid))
                 .with_some(key::XID, episode.number(key::XID).map(|xid| xid as u32));
             let ordinal = *alike.entry(attributes.clone()).and_modify(|count| *count += 1).or_insert(1);
+            let attributes = attributes.with(key::ACTION, episode.action.word());
             (attributes.with_some(key::ORDINAL, (ordinal > 1).then_some(ordinal)), episode)
         })
         .collect()

@@ -153,8 +153,9 @@ fn a_finding_is_one_from_its_start_and_zero_once_cured() {
     node.findings.lock()[0].active = false;
     node.run(15, 50);
     node.await_export(&exporter);
-    let first = [("kind", "link_degraded"), ("severity", "warning"), ("hardware", "true"), ("ordinal", "")];
+    let first = [("kind", "link_degraded"), ("severity", "warning"), ("action", "inspect"), ("ordinal", "")];
     assert_eq!(points(&receiver, "gpulore.finding", &first), [(30.0, 1.0), (45.0, 1.0), (60.0, 0.0)]);
+    assert_eq!(points(&receiver, "gpulore.finding", &[("hardware", "true"), ("action", "watch")]), [(60.0, 0.0)]);
     assert_eq!(points(&receiver, "gpulore.finding", &[("ordinal", "2")]), [(45.0, 1.0), (60.0, 1.0)]);
 }
 

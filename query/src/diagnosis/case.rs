@@ -13,6 +13,8 @@ use gpulore_model::{
 use super::subject::Subject;
 use super::timeline::{self, Run, Timeline, Track};
 
+/// The XID by which the driver reports a change in the recovery that it asks for. Each takes the place of the last.
+pub const RECOVERY_CHANGED: u32 = 154;
 /// A recording that has been silent for this long is over, and what passes by itself no longer goes on.
 const OVER_AFTER_MS: i64 = 15 * MINUTE_MS;
 
@@ -33,10 +35,6 @@ pub struct Case<'a> {
     pub main_holders: Vec<Option<usize>>,
     pub tracks: BTreeMap<Metric, Track>,
     pub aggregates: BTreeMap<Metric, Aggregate>,
-    /// The highest value of each link metric in the months before the span, in its present slot.
-    pub best_links: BTreeMap<Metric, f64>,
-    /// The last event by which its earlier links stopped counting.
-    pub links_changed: Option<Event>,
     /// Its values at the end of the span.
     pub last_reading: Option<Reading>,
 }

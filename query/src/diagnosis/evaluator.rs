@@ -63,7 +63,7 @@ impl Evaluator {
             // The first evaluation takes in the day that an earlier release, or nobody, has judged.
             let window = self.machine.last(if last.is_some() { FINE_REACH_MS } else { DAY_MS });
             let (report, _) = self.machine.examine(Some(&present), window)?;
-            report.changed.iter().for_each(|&place| self.log.keep(report.episodes[place].clone()));
+            report.changed.into_iter().for_each(|episode| self.log.keep(episode));
             *last = Some(Evaluation { awake, fingerprint });
             Ok(())
         });

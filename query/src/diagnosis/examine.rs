@@ -23,8 +23,8 @@ const WIDENING: i64 = 8;
 pub struct Report {
     /// Those that touch the window, in no order.
     pub episodes: Vec<Episode>,
-    /// The places of those that are not stored as they are here.
-    pub changed: Vec<usize>,
+    /// Those that are not stored as they are here. One that is stored as active is among them however long ago it ended.
+    pub changed: Vec<Episode>,
     /// Whether one has begun or ended that the store does not know of.
     pub has_news: bool,
     pub skipped: Vec<Skipped>,
@@ -46,12 +46,12 @@ pub fn examine(subject: &Subject) -> Result<Report, ReadError> {
         let examination = Examination::new(subject, gpus, log.is_none() && subject.with_machine);
         let stored = examination.stored()?;
         for episode in examination.run(&stored, &mut survey)? {
-            if episode.touches(subject.window) || (subject.present.is_some() && episode.is_active()) {
-                let twin = stored.iter().find(|twin| twin.id == episode.id);
-                report.changed.extend((twin != Some(&episode)).then_some(report.episodes.len()));
-                report.has_news |= log.is_none() && twin.is_some_and(Episode::is_active) != episode.is_active();
-                report.episodes.push(episode);
-            }
+            let is_wanted = episode.touches(subject.window) || (subject.present.is_some() && episode.is_active());
+            let twin = stored.iter().find(|twin| twin.id == episode.id);
+            let was_active = twin.is_some_and(Episode::is_active);
+            report.has_news |= log.is_none() && was_active != episode.is_active() && (is_wanted || was_active);
+            report.changed.extend((twin != Some(&episode) && (is_wanted || was_active)).then(|| episode.clone()));
+            report.episodes.extend(is_wanted.then_some(episode));
         }
     }
     report.hardware_is_unchecked = survey.finish(subject, &mut report.skipped, &mut report.notes);

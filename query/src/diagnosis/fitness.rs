@@ -3,12 +3,13 @@
 use gpulore_model::exported::word;
 use gpulore_model::time::{SECOND_MS, format_duration_ms, parse_duration_ms};
 use gpulore_model::{
-    DriverState, Episode, FindingKind, Gpu, GpuStatus, LiveGpu, Severity, SourceHealth, Trouble, text,
+    Absence, DriverState, Episode, FindingKind, Gpu, GpuStatus, LiveGpu, Metric, Severity, SourceHealth, Trouble, text,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::machine::Machine;
+use super::rules::RULES;
 use super::subject::Present;
 use crate::arguments::{self, Arguments};
 use crate::error::{Error, in_argument};
@@ -48,6 +49,9 @@ pub struct Fitness {
     pub reasons: Vec<String>,
     /// How many GPUs answer, if that is known.
     pub gpu_count: Option<usize>,
+    /// No recorder was running, so the verdict may lack what one would have seen and remembered.
+    #[serde(default, rename = "without_recorder", skip_serializing_if = "std::ops::Not::not")]
+    pub is_a_first_look: bool,
     /// The GPUs are the demo's.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub simulated: bool,
@@ -87,6 +91,7 @@ impl Fitness {
         let physical = || present.snapshot.gpus.iter().filter(|gpu| gpu.info.mig.is_none());
         let is_explained = |gpu: &LiveGpu| gpu.info.uuid.as_ref().is_some_and(|uuid| explained.contains(uuid));
         reasons.extend(physical().filter(|gpu| gpu.status != GpuStatus::Ok && !is_explained(gpu)).map(unobserved));
+        reasons.extend(physical().filter_map(why_unchecked));
         let gpu_count = physical().filter(|gpu| gpu.status == GpuStatus::Ok).count();
         if physical().next().is_none() {
             reasons.extend((!has_no_driver).then(|| why_no_gpus(machine, &present)));
@@ -96,7 +101,7 @@ impl Fitness {
             reasons.extend(why_xids_are_unseen(machine, is_a_first_look).filter(|_| gpu_count > 0));
         }
         let reasons: Vec<String> = reasons.iter().map(|reason| text::inert(reason)).collect();
-        Self { healthy: reasons.is_empty(), reasons, gpu_count: Some(gpu_count), simulated: false }
+        Self { healthy: reasons.is_empty(), reasons, gpu_count: Some(gpu_count), is_a_first_look, simulated: false }
     }
 }
 
@@ -115,9 +120,23 @@ fn reason(episode: &Episode, gpu: Option<&Gpu>) -> String {
     format!("{what} ({})", episode.action.word())
 }
 
-fn unobserved(gpu: &LiveGpu) -> String {
+fn name(gpu: &LiveGpu) -> String {
     let index = gpu.info.index.filter(|_| gpu.status != GpuStatus::Missing).map(|index| format!("GPU {index}"));
-    let name = index.or(gpu.info.uuid.clone()).unwrap_or("a GPU".into());
+    index.or(gpu.info.uuid.clone()).unwrap_or("a GPU".into())
+}
+
+/// One call that always fails is some drivers' way of not supporting it. If no check has a value, the driver is sick.
+fn why_unchecked(gpu: &LiveGpu) -> Option<String> {
+    let reading = gpu.reading.as_ref()?;
+    let specs = RULES.iter().map(|rule| rule.spec()).filter(|spec| spec.hardware);
+    let needed: Vec<&Metric> = specs.flat_map(|spec| spec.needs).flat_map(|any_of| *any_of).collect();
+    let failed = needed.iter().find(|metric| reading.absences.get(metric) == Some(&Absence::Failed))?;
+    let is_blind = !needed.iter().any(|metric| reading.values.contains_key(metric));
+    Some(format!("{} cannot be checked: {}", name(gpu), reading.unavailable.get(failed)?)).filter(|_| is_blind)
+}
+
+fn unobserved(gpu: &LiveGpu) -> String {
+    let name = name(gpu);
     let detail = gpu.detail.as_ref().map(|detail| format!(": {detail}")).unwrap_or_default();
     format!("{name} is {}{detail}", word(gpu.status))
 }

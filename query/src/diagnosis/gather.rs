@@ -1,15 +1,14 @@
 //! Reads the cases of a whole host in a few calls.
 
-use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use gpulore_model::time::{DAY_MS, HOUR_MS, MINUTE_MS};
 use gpulore_model::{
-    Aggregate, Cause, Detail, Event, EventKind, EventQuery, Gpu, GpuId, LiveGpu, Metric, Process, ProcessFilter,
-    ProcessOrder, ProcessQuery, ProcessRecord, ReadError, Reading, SeriesRef, Severity, Timestamp, Window,
+    Detail, Event, EventKind, EventQuery, Gpu, GpuId, LiveGpu, Metric, Process, ProcessFilter, ProcessOrder,
+    ProcessQuery, ProcessRecord, ReadError, Reading, SeriesRef, Severity, Timestamp, Window,
 };
 
-use super::case::{Case, MachineCase, life};
+use super::case::{Case, MachineCase, RECOVERY_CHANGED, life};
 use super::subject::Subject;
 use super::timeline::{FINE_REACH_MS, Timeline};
 
@@ -28,14 +27,12 @@ const SCREENED: [Metric; 12] = {
         PcieReplays, NvlinkErrors, RecoveryAction,
     ]
 };
-const LINKS: [Metric; 3] = [Metric::PcieWidth, Metric::PcieGeneration, Metric::NvlinkActive];
 const KINDS: [EventKind; 9] = {
     use EventKind::*;
     [Xid, Throttle, Ecc, RowRemap, Link, GpuLost, GpuReturned, Reboot, DriverChanged]
 };
 /// A critical report holds until the GPU starts afresh, so one is looked for this long before the span.
 const CRITICAL_LOOK_BACK_MS: i64 = 30 * DAY_MS;
-const BEST_LINKS_LOOK_BACK_MS: i64 = 90 * DAY_MS;
 const MOST_EVENTS: usize = 5000;
 const MOST_PROCESSES_PER_GPU: usize = 64;
 /// `nvidia-smi` logs do not tell these from compute processes, and some of them do keep a compute context.
@@ -83,10 +80,9 @@ pub fn gather<'a>(
     let timeline = Rc::new(timeline.unwrap_or_default());
     let tracked = series(&TRACKED);
     let mut tracks = timeline.read(tracked.len(), |steps| subject.reader.steps(&tracked, steps))?.into_iter();
-    let mut aggregates = screen(subject, &series(&screened), span)?.into_iter();
+    let mut aggregates = subject.reader.aggregates(&series(&screened), span, Detail::Spread)?.into_iter();
     let mut notes = Vec::new();
     let events = read_events(subject, gpus, span, &mut notes)?;
-    let link_changes = read_link_changes(subject, &ids, span)?;
     let processes = read_processes(subject, &ids, observed, &mut notes)?;
 
     let case = |&gpu: &&'a Gpu| {
@@ -106,7 +102,6 @@ pub fn gather<'a>(
         for (index, holder) in holders.iter().enumerate().rev() {
             main_holders[timeline.within(life(holder))].fill(Some(index));
         }
-        let links_changed = link_changes.iter().find(|(owner, _)| *owner == Some(gpu.id)).map(|(_, event)| event);
         Ok(Case {
             subject,
             gpu,
@@ -119,8 +114,6 @@ pub fn gather<'a>(
             main_holders,
             tracks: TRACKED.into_iter().zip(&mut tracks).collect(),
             aggregates: screened.iter().copied().zip(&mut aggregates).collect(),
-            best_links: read_best_links(subject, gpu, links_changed.map(|event| event.at), span)?,
-            links_changed: links_changed.cloned(),
             last_reading,
         })
     };
@@ -131,10 +124,6 @@ pub fn gather<'a>(
 
 fn is_job(process: &Process) -> bool {
     process.is_holder() && !NOT_JOBS.contains(&process.name.as_deref().unwrap_or(""))
-}
-
-fn screen(subject: &Subject, series: &[SeriesRef], span: Window) -> Result<Vec<Aggregate>, ReadError> {
-    if series.is_empty() { Ok(Vec::new()) } else { subject.reader.aggregates(series, span, Detail::Spread) }
 }
 
 /// A GPU's last values. Its slow series stand for longer than the others, so its very last moment may lack those.
@@ -167,43 +156,18 @@ fn read_events(subject: &Subject, gpus: &[&Gpu], span: Window, notes: &mut Vec<S
     if page.total > events.len() {
         notes.push(format!("Of {} events, the newest {MOST_EVENTS} and the critical ones were examined.", page.total));
         let cures = [EventKind::GpuReturned, EventKind::Reboot, EventKind::DriverChanged];
-        events.retain(|(_, event)| event.severity < Severity::Critical && !cures.contains(&event.kind));
+        let is_a_withdrawal =
+            |event: &Event| event.xid == Some(RECOVERY_CHANGED) && event.severity < Severity::Critical;
+        let is_read_again = |event: &Event| cures.contains(&event.kind) || is_a_withdrawal(event);
+        events.retain(|(_, event)| event.severity < Severity::Critical && !is_read_again(event));
+        let xids = read(window, &[EventKind::Xid], Severity::Info)?.items;
+        events.extend(xids.into_iter().filter(|(_, event)| is_a_withdrawal(event)));
         events.extend(read(window, &KINDS, Severity::Critical)?.items);
         events.extend(read(window, &cures, Severity::Info)?.items);
     }
     events.reverse();
     events.sort_by_key(|(_, event)| event.at);
     Ok(events)
-}
-
-/// Newest first.
-fn read_link_changes(subject: &Subject, gpus: &[GpuId], span: Window) -> Result<Events, ReadError> {
-    let query = EventQuery {
-        gpus: gpus.to_vec(),
-        window: Window::new(span.start - BEST_LINKS_LOOK_BACK_MS, span.end),
-        kinds: vec![EventKind::Link],
-        min_severity: Severity::Info,
-        limit: MOST_EVENTS,
-    };
-    let mut events = subject.events(&query)?.items;
-    events.retain(|(_, event)| matches!(event.cause(), Some(Cause::Moved | Cause::Accepted)));
-    Ok(events)
-}
-
-fn read_best_links(
-    subject: &Subject,
-    gpu: &Gpu,
-    changed_at: Option<Timestamp>,
-    span: Window,
-) -> Result<BTreeMap<Metric, f64>, ReadError> {
-    let oldest = (span.start - BEST_LINKS_LOOK_BACK_MS).floor(DAY_MS);
-    let before = Window::new(changed_at.unwrap_or(oldest), span.start);
-    if gpu.recorded.and_then(|recorded| recorded.intersect(before)).is_none() {
-        return Ok(BTreeMap::new());
-    }
-    let series = LINKS.map(|metric| SeriesRef::of_gpu(gpu.id, metric));
-    let maxima = subject.reader.aggregates(&series, before, Detail::Max)?;
-    Ok(LINKS.into_iter().zip(maxima).filter_map(|(metric, found)| Some((metric, found.max?))).collect())
 }
 
 /// The longest-lived processes of the window and the day before its end, the one with the most memory first.

@@ -187,7 +187,7 @@ fn an_error_that_asks_for_a_reset_stands_until_the_call_works() {
     let recorder = running();
     let failing = |why| move |gpu: &mut LiveGpu| _ = gpu.reading.as_mut().unwrap().absences.insert(EccUncorrected, why);
     recorder.change(failing(Absence::ResetRequired));
-    recorder.change(failing(Absence::Failed));
+    recorder.change(failing(Absence::NoPermission));
     assert_eq!(recorder.fitness(json!({})).reasons, ["GPU 0: reset_required (reset_gpu)"]);
     recorder.record(10, |_| training().with(EccUncorrected, 0.0));
     assert!(!recorder.is_active(FindingKind::ResetRequired));
@@ -243,4 +243,28 @@ fn a_stored_finding_names_no_process_to_whom_they_are_hidden() {
     recorder.node.engine.policy.access.hide_processes = true;
     let answer = recorder.node.diagnose(json!({}));
     assert!(warnings(&answer).len() == 2 && !answer.to_string().contains("python"), "{answer}");
+}
+
+#[test]
+fn an_end_is_stored_however_long_ago_it_was() {
+    let hot = training().with(ThrottleReasons, 64.0);
+    let mut recorder = Recorder::after(one_gpu(|_| hot.clone()));
+    recorder.record(MINUTE, |_| hot.clone());
+    recorder.node.clock.advance(72 * HOUR * 1000);
+    recorder.restart();
+    recorder.record(MINUTE, |_| training().with(ThrottleReasons, 0.0));
+    assert!(!recorder.is_active(FindingKind::ThermalThrottle));
+}
+
+#[test]
+fn a_gpu_on_which_no_check_can_run_is_unfit() {
+    let recorder = running();
+    recorder.change(|gpu| {
+        let reading = gpu.reading.as_mut().unwrap();
+        reading.absences.insert(EccUncorrected, Absence::Failed);
+        reading.unavailable.insert(EccUncorrected, "error 999".into());
+    });
+    assert_eq!(recorder.fitness(json!({})).reasons, ["GPU 0 cannot be checked: error 999"]);
+    recorder.change(|gpu| _ = gpu.reading.as_mut().unwrap().values.insert(ThrottleReasons, 0.0));
+    assert!(recorder.fitness(json!({})).healthy);
 }

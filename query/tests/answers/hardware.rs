@@ -168,3 +168,14 @@ fn a_lost_gpu_is_critical_until_it_returns_however_long_ago() {
     let back = back.event(Some(0), loss()).event(Some(0), event(HOUR + 600, EventKind::GpuReturned, Severity::Info));
     assert_eq!(only_warning(&back.answer(), "gpu_lost")["active"], false);
 }
+
+#[test]
+fn what_a_restart_has_cured_is_over_also_if_nobody_watched() {
+    let errors = |t| training().with(EccUncorrected, 0.0).with(EccUncorrectedLifetime, f64::from(t >= HOUR));
+    assert_eq!(only_warning(&one_gpu(errors).answer(), "ecc")["active"], false);
+
+    let older_driver = || one_gpu(|t| if t < HOUR { training().with(RecoveryAction, 1.0) } else { training() });
+    assert_eq!(only_warning(&older_driver().answer(), "reset_required")["active"], true);
+    let changed = older_driver().event(None, event(HOUR, EventKind::DriverChanged, Severity::Info));
+    assert_eq!(only_warning(&changed.answer(), "reset_required")["active"], false);
+}

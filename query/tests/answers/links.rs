@@ -107,3 +107,13 @@ fn a_fall_that_the_collector_reported_counts_even_on_an_idle_gpu() {
     let report = event(HOUR, EventKind::Link, Severity::Warning).caused_by(Cause::Pcie);
     only_warning(&narrow().event(Some(0), report).answer(), "link_degraded");
 }
+
+#[test]
+fn an_acceptance_outlasts_the_memory_of_the_best() {
+    let mut pair = Node::new(100 * 24 * HOUR, HOUR);
+    pair.gpu(0, "X1", |_| nvlinks(12.0));
+    pair.gpu(1, "X1", |_| nvlinks(0.0));
+    assert_no_warning(
+        &pair.event(Some(1), event(0, EventKind::Link, Severity::Info).caused_by(Cause::Accepted)).answer(),
+    );
+}

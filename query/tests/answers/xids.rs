@@ -55,6 +55,9 @@ fn only_a_later_reboot_or_counters_near_zero_cure_an_xid() {
     }
 
     let later = HOUR + 600;
+    let soon_regrown =
+        one_gpu_for(40 * HOUR, |t| training().with(Energy, if t < later { 70 * t } else { 600 * (t - later) } as f64));
+    assert_eq!(warnings(&with_xid(soon_regrown, 95, "").load().diagnose(json!({"window": "1m"}))).len(), 0);
     assert!(is_active(with_energy(&|t| usual(t) - 7000 * i64::from(t >= later))), "a dip");
     assert!(is_active(with_energy(&|t| if t < later { usual(t) } else { usual(t) / 3 })), "a fall, but not to zero");
     assert!(is_active(with_energy(&|t| if (later..later + 120).contains(&t) { 0 } else { usual(t) })), "wrong zeros");

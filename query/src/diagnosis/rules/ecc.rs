@@ -69,6 +69,10 @@ fn uncorrected(case: &Case) -> Result<Vec<Raised>, ReadError> {
     for (since, count) in rises {
         match found.last_mut().filter(|last| last.ended_at.is_none_or(|end| since < end)) {
             Some(last) => last.highest += count,
+            // A volatile count of 0 shows that it has restarted since, perhaps while nobody watched.
+            None if case.latest(Metric::EccUncorrected) == Some(0.0) => {
+                found.push(Raised { since, ended_at: Some(since), highest: count });
+            }
             None => found.push(Raised { since, ended_at: restart::after(case, since)?, highest: count }),
         }
     }

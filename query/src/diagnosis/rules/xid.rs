@@ -8,7 +8,7 @@ use gpulore_model::time::MINUTE_MS;
 use gpulore_model::{Action, Cause, Episode, Event, EventKind, FindingKind, ReadError, Severity, Timestamp, text, xid};
 
 use crate::blame;
-use crate::diagnosis::case::{Case, MachineCase};
+use crate::diagnosis::case::{Case, MachineCase, RECOVERY_CHANGED};
 use crate::diagnosis::restart;
 use crate::diagnosis::rule::{Advice, Outcome, Rule, Spec, ended};
 use crate::diagnosis::words::{counted, evidence};
@@ -18,10 +18,13 @@ const SPEC: Spec = Spec {
         XID comes back.",
     ..Spec::of_hardware(FindingKind::Xid, &[])
 };
+/// Its reset could not be seen from here, and a container's GPUs are none the worse for another's fault.
+const UNLISTED: Advice = Advice::warning(
+    Action::Inspect,
+    "Inspect that GPU from the host, where it is listed: it asks for a reset. Here the finding ends with the next reboot.",
+);
 /// Passing reports that are closer than this, and name no other process, are one episode.
 const APART_MS: i64 = 10 * MINUTE_MS;
-/// The driver's report of a change in the recovery that it asks for. Each takes the place of the one before.
-const RECOVERY_CHANGED: u32 = 154;
 /// Only this many of a trouble's latest episodes are given their process.
 const MOST_BLAMED: usize = 20;
 
@@ -54,12 +57,28 @@ impl Rule for Xid {
     }
 
     fn judge_machine(&self, machine: &MachineCase) -> Vec<Episode> {
-        let all = troubles(&machine.events, |at| Ok(machine.rebooted_since(at))).unwrap_or_default();
-        let name = |reports: &Reports| match reports.events.last().and_then(|event| event.pci_bus_id.as_ref()) {
-            Some(address) => format!("The GPU at {address}"),
-            None => "A GPU that the driver does not list".into(),
-        };
-        all.iter().flatten().map(|reports| describe(reports, &name(reports))).collect()
+        let mut by_address: BTreeMap<Option<&str>, Vec<Event>> = BTreeMap::new();
+        for event in machine.events.iter().filter(|event| event.kind == EventKind::Xid) {
+            by_address.entry(event.pci_bus_id.as_deref()).or_default().push(event.clone());
+        }
+        let mut episodes = Vec::new();
+        for (address, events) in &by_address {
+            let name = address.map_or("A GPU".into(), |address| format!("The GPU at {address}"));
+            for reports in troubles(events, |at| Ok(machine.rebooted_since(at))).unwrap_or_default().iter().flatten() {
+                let mut episode = describe(reports, &format!("{name}, which the driver does not list,"));
+                episode.variant = format!("{} at {}", episode.variant, address.unwrap_or_default());
+                if episode.action == Action::ResetGpu {
+                    episode = Episode {
+                        severity: UNLISTED.severity,
+                        action: UNLISTED.action,
+                        advice: UNLISTED.text.into(),
+                        ..episode
+                    };
+                }
+                episodes.push(episode);
+            }
+        }
+        episodes
     }
 
     fn conclude(&self, case: &Case, open: &Episode) -> Result<Option<Episode>, ReadError> {

@@ -4,15 +4,17 @@
 //! against the GPU's own best, and against the GPUs of its model on the same host.
 
 mod nvlink;
+mod past;
 mod pcie;
 
-use gpulore_model::{Action, Cause, Episode, EventKind, FindingKind, Metric, ReadError};
+use gpulore_model::{Action, Cause, Episode, EventKind, FindingKind, Metric, ReadError, Window};
 
 use crate::diagnosis::burst::bursts;
 use crate::diagnosis::case::{Case, MachineCase};
 use crate::diagnosis::rule::{Advice, Outcome, Rule, Spec, ended};
 use crate::diagnosis::words::{counted, evidence};
 use nvlink::TRAINING_MS;
+use past::Past;
 
 const ERRORS_PER_HOUR: f64 = 1000.0;
 
@@ -36,13 +38,22 @@ impl Rule for LinkDegraded {
     }
 
     fn judge(&self, case: &Case, host: &[Case]) -> Result<Outcome, ReadError> {
-        if case.live.is_some() && case.subject.present.is_some_and(|present| present.uptime_ms < TRAINING_MS) {
+        let has_just_started = case.subject.present.is_some_and(|present| present.uptime_ms < TRAINING_MS);
+        let linked = host.iter().filter(|gpu| gpu.live_value(Metric::NvlinkActive) > Some(0.0)).count();
+        if has_just_started && case.live.is_some() && 2 * linked <= host.len() {
             return Ok(Outcome::TooEarly("the machine has just started, and links take a while to come up"));
         }
-        let is_accepted = case.links_changed.as_ref().is_some_and(|event| event.cause() == Some(Cause::Accepted));
-        let peers = if is_accepted { Vec::new() } else { case.siblings(host) };
-        let mut episodes = pcie::judge(case, &peers, SPEC)?;
-        episodes.extend(nvlink::judge(case, &peers, SPEC)?);
+        let against = |past: Past, peers: &[&Case]| -> Result<Vec<Episode>, ReadError> {
+            Ok([pcie::judge(case, &past, peers, SPEC)?, nvlink::judge(case, &past, peers, SPEC)?].concat())
+        };
+        let peers = case.siblings(host);
+        let mut episodes = against(Past::read(case, None)?, &peers)?;
+        if !episodes.is_empty()
+            && let Some(change) = past::last_change(case)?
+        {
+            let peers = if change.cause() == Some(Cause::Accepted) { &[] } else { &peers[..] };
+            episodes = against(Past::read(case, Some(change.at))?, peers)?;
+        }
         for (counter, noun) in [(Metric::PcieReplays, "PCIe replay"), (Metric::NvlinkErrors, "NVLink error")] {
             episodes.extend(bursts(case, counter, ERRORS_PER_HOUR)?.into_iter().map(|burst| Episode {
                 variant: counter.name().into(),
@@ -76,10 +87,14 @@ impl Rule for LinkDegraded {
 
     /// An episode's variant is the metric that showed it, and that must be read to show its end.
     fn conclude(&self, case: &Case, open: &Episode) -> Result<Option<Episode>, ReadError> {
-        let changed_at = case.links_changed.as_ref().map(|event| event.at).filter(|&at| at > open.since);
+        let changed_at = past::last_change(case)?.map(|event| event.at).filter(|&at| at > open.since);
         let has_gone = Metric::from_name(&open.variant).is_some_and(|metric| {
             case.latest(metric).is_some_and(|now| metric.is_counter() || Some(now) > open.number(metric.name()))
         });
+        let until = case.observed_until();
+        let has_gone = has_gone
+            || (open.variant == Metric::NvlinkActive.name()
+                && case.is_partitioned(Window::new(until - TRAINING_MS, until)));
         Ok(ended(open, changed_at.or(has_gone.then(|| case.observed_until()))))
     }
 }

@@ -3,6 +3,7 @@
 use gpulore_model::time::MINUTE_MS;
 use gpulore_model::{Action, Episode, Metric, ReadError, Window};
 
+use super::past::Past;
 use crate::diagnosis::case::Case;
 use crate::diagnosis::rule::{Advice, Spec};
 use crate::diagnosis::timeline::{Track, runs};
@@ -24,9 +25,9 @@ struct Peer {
     up: f64,
 }
 
-pub fn judge(case: &Case, peers: &[&Case], spec: Spec) -> Result<Vec<Episode>, ReadError> {
+pub fn judge(case: &Case, past: &Past, peers: &[&Case], spec: Spec) -> Result<Vec<Episode>, ReadError> {
     let Some(least) = case.screened(LINKS).and_then(|links| links.min) else { return Ok(Vec::new()) };
-    let remembered = case.best_links.get(&LINKS).copied().unwrap_or_default();
+    let remembered = past.best(LINKS).unwrap_or_default();
     let most = peers.iter().chain([&case]).filter_map(|gpu| gpu.highest(LINKS)).fold(remembered, f64::max);
     if least >= most {
         return Ok(Vec::new());
@@ -34,7 +35,7 @@ pub fn judge(case: &Case, peers: &[&Case], spec: Spec) -> Result<Vec<Episode>, R
     let timeline = case.timeline.with_fine_end();
     let own = case.read_track(&timeline, LINKS)?;
     let theirs: Vec<Track> = peers.iter().map(|peer| peer.read_track(&timeline, LINKS)).collect::<Result<_, _>>()?;
-    let changed_at = case.links_changed.as_ref().map(|event| event.at);
+    let changed_at = past.changed_at;
 
     // For each slot that can be judged, how many links should be up.
     let mut expected: Vec<Option<f64>> = vec![None; own.len()];
@@ -75,7 +76,9 @@ pub fn judge(case: &Case, peers: &[&Case], spec: Spec) -> Result<Vec<Episode>, R
         let just_before =
             timeline.within(Window::new(span.start - TRAINING_MS - 10 * case.gpu.interval_ms, span.start));
         let follows_a_start = own[just_before].iter().all(Option::is_none);
-        if !run.open && follows_a_start && run.observed_ms <= TRAINING_MS {
+        let enters_mig = is_in_mig_mode(case, Window::new(span.end, span.end + TRAINING_MS));
+        run.open &= !enters_mig;
+        if !run.open && (follows_a_start || enters_mig) && run.observed_ms <= TRAINING_MS {
             continue;
         }
         let up = if run.open { step.last } else { step.min };
@@ -92,7 +95,9 @@ pub fn judge(case: &Case, peers: &[&Case], spec: Spec) -> Result<Vec<Episode>, R
 /// MIG mode shows in its instances or, before there are any, in a GPU that has memory and no utilization.
 fn is_in_mig_mode(case: &Case, span: Window) -> bool {
     let slots = case.timeline.within(span);
+    let absence = case.live.and_then(|live| live.reading.as_ref()?.absences.get(&Metric::GpuUtilization));
     let lacks_utilization = !case.gpu.imported
+        && !absence.is_some_and(|why| why.is_a_failure())
         && case.steps(Metric::MemoryUsed, slots.clone()).next().is_some()
         && case.steps(Metric::GpuUtilization, slots).next().is_none();
     lacks_utilization || case.is_partitioned(span)
@@ -107,8 +112,16 @@ fn by_peers(own: Peer, peers: &[Peer]) -> Option<f64> {
     let short = peers.len() + 1 - whole;
     let partner = peers.iter().find(|peer| peer.index.is_some() && peer.index == own.index.map(|index| index ^ 1));
     let is_odd_one_out = own.up > 0.0 && peers.iter().all(|peer| peer.up != own.up);
-    let splits_a_pair = whole >= 3 * short && peers.len() % 2 == 1 && partner.is_some_and(|partner| partner.up == most);
-    (whole >= short && (whole % 2 == 1 || is_odd_one_out || splits_a_pair)).then_some(most)
+    // A bridge carries several links. One that has failed between two GPUs shows at both its ends.
+    let lacks_one_link = most - own.up == 1.0 && own.up > 1.0;
+    let is_at_an_end = |peer: &Peer| peer.index == Some(0) || peer.index == Some(peers.len() as u32);
+    let only_the_ends = peers.iter().chain([&own]).filter(|peer| peer.up < most).all(is_at_an_end);
+    let splits_a_pair = whole >= 3 * short
+        && peers.len() % 2 == 1
+        && !only_the_ends
+        && partner.is_some_and(|partner| partner.up == most);
+    let is_unpaired = whole % 2 == 1 && (whole > 1 || short == 1);
+    (is_unpaired || (whole >= short && (is_odd_one_out || lacks_one_link || splits_a_pair))).then_some(most)
 }
 
 #[cfg(test)]
@@ -124,9 +137,15 @@ mod tests {
 
     #[test]
     fn what_bridges_can_explain_is_no_fault() {
-        for links in
-            [&[0][..], &[0, 0], &[12, 12, 0], &[12, 12, 0, 0], &[4, 4, 12, 12], &[12, 12, 12, 12, 12, 12, 0, 0]]
-        {
+        for links in [
+            &[0][..],
+            &[0, 0],
+            &[12, 12, 0],
+            &[12, 12, 0, 0],
+            &[4, 4, 12, 12],
+            &[12, 12, 12, 12, 12, 12, 0, 0],
+            &[0, 12, 12, 12, 12, 12, 12, 0],
+        ] {
             assert_eq!(faulty(links), [0_u32; 0], "{links:?}");
         }
     }
@@ -137,5 +156,7 @@ mod tests {
         assert_eq!(faulty(&[18, 18, 0, 18, 18, 0, 18, 18]), [2, 5]);
         assert_eq!(faulty(&[18, 17, 18]), [1]);
         assert_eq!(faulty(&[12, 0]), [1]);
+        assert_eq!(faulty(&[12, 12, 11, 11]), [2, 3]);
+        assert_eq!(faulty(&[18, 0, 0, 18, 0, 0, 18, 0]).len(), 5);
     }
 }

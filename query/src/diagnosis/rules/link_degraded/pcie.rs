@@ -2,6 +2,7 @@
 
 use gpulore_model::{Action, Cause, Episode, EventKind, Metric, ReadError, Window};
 
+use super::past::Past;
 use crate::diagnosis::case::Case;
 use crate::diagnosis::rule::{Advice, Spec};
 use crate::diagnosis::timeline::runs;
@@ -22,25 +23,22 @@ const ADVICE: Advice = Advice::warning(
      shows the link as LnkSta. If the link is meant to be so, run gpulore forget --links with the GPU's UUID.",
 );
 
-pub fn judge(case: &Case, peers: &[&Case], spec: Spec) -> Result<Vec<Episode>, ReadError> {
-    let mut episodes = judge_one(case, peers, spec, Metric::PcieWidth, "x")?;
-    episodes.extend(judge_one(case, peers, spec, Metric::PcieGeneration, "Gen")?);
+pub fn judge(case: &Case, past: &Past, peers: &[&Case], spec: Spec) -> Result<Vec<Episode>, ReadError> {
+    let mut episodes = judge_one(case, past, peers, spec, Metric::PcieWidth, "x")?;
+    episodes.extend(judge_one(case, past, peers, spec, Metric::PcieGeneration, "Gen")?);
     Ok(episodes)
-}
-
-fn best_of(case: &Case, metric: Metric) -> Option<f64> {
-    case.highest(metric).into_iter().chain(case.best_links.get(&metric).copied()).reduce(f64::max)
 }
 
 /// What more than half of the peers have reached.
 fn usual(peers: &[&Case], metric: Metric) -> Option<f64> {
-    let mut bests: Vec<f64> = peers.iter().filter_map(|peer| best_of(peer, metric)).collect();
+    let mut bests: Vec<f64> = peers.iter().filter_map(|peer| peer.highest(metric)).collect();
     bests.sort_by(f64::total_cmp);
     (bests.len() >= LEAST_PEERS).then(|| bests[(bests.len() - 1) / 2])
 }
 
 fn judge_one(
     case: &Case,
+    past: &Past,
     peers: &[&Case],
     spec: Spec,
     metric: Metric,
@@ -48,19 +46,21 @@ fn judge_one(
 ) -> Result<Vec<Episode>, ReadError> {
     let usual = usual(peers, metric);
     let least = case.screened(metric).and_then(|link| link.min);
-    if least.is_none_or(|least| Some(least) >= best_of(case, metric) && Some(least) >= usual) {
+    if least
+        .is_none_or(|least| [case.highest(metric), past.best(metric), usual].iter().all(|&most| Some(least) >= most))
+    {
         return Ok(Vec::new());
     }
     let timeline = case.timeline.with_fine_end();
     let link = case.read_track(&timeline, metric)?;
     let work = case.read_track(&timeline, Metric::GpuUtilization)?;
     let states = case.read_track(&timeline, Metric::PerformanceState)?;
-    let changed_at = case.links_changed.as_ref().map(|event| event.at);
+    let changed_at = past.changed_at;
     let judged = timeline.within(Window::new(changed_at.unwrap_or(case.span.start), case.span.end));
     // The slot that holds the change has the old link in it too.
     let judged = judged.start + usize::from(changed_at > Some(case.span.start))..judged.end;
 
-    let mut best = case.best_links.get(&metric).copied().unwrap_or_default();
+    let mut best = past.best(metric).unwrap_or_default();
     let mut own_best = vec![0.0; timeline.slots.len()];
     for slot in judged.clone() {
         best = link[slot].map_or(best, |step| best.max(step.max));
