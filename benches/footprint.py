@@ -4,17 +4,18 @@
 import argparse
 import random
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "suite"))
-
-from harness import Node, eventually, fetch, free_port, tool  # noqa: E402
+import generated
+from generated import OWN, Row
+from harness import Node, eventually, fetch, free_port, tool
 
 SCRAPE_SECONDS = 15
+# Two minutes, so that what a recorder does once a minute is counted in full.
+SCRAPES = 8
 SHORT_LIVED = 10_000
 noise = random.Random(1)
 
@@ -27,11 +28,6 @@ def cpu_seconds(pid: int) -> float:
 def resident_mib(pid: int, field: str = "VmRSS") -> float:
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
-
-
-def report(what: str, figure: str, target: str, met: bool) -> bool:
-    print(f"{what:<58} {figure:<34} {target:<16} {'met' if met else 'MISSED'}", flush=True)
-    return met
 
 
 def populate(node: Node, gpus: int) -> None:
@@ -65,7 +61,7 @@ def speed_up(node: Node, speed: int) -> None:
     node.env["SHIM_SPEED"] = str(speed)
 
 
-def beside_nvitop(node: Node) -> list[bool]:
+def beside_nvitop(node: Node) -> list[Row]:
     populate(node, 8)
     node.serve()
     port = free_port()
@@ -76,7 +72,7 @@ def beside_nvitop(node: Node) -> list[bool]:
     work_for(node, 3, 1)
     pids = [node.server.pid, peer.pid]
     before, began = [cpu_seconds(pid) for pid in pids], time.monotonic()
-    for _ in range(3):
+    for _ in range(SCRAPES):
         work_for(node, SCRAPE_SECONDS, 1)
         for url in (f"{node.url}/metrics", peer_url):
             fetch(url)
@@ -84,14 +80,17 @@ def beside_nvitop(node: Node) -> list[bool]:
     ours, theirs = ((cpu_seconds(pid) - then) / seconds for pid, then in zip(pids, before, strict=True))
     mib, peer_mib = (resident_mib(pid) for pid in pids)
     return [
-        report(
-            "CPU, 8 GPUs at 1 s", f"{ours:.2%} to {theirs:.2%}: {ours / theirs:.2f}", "at most 0.25", ours <= theirs / 4
+        (
+            "CPU, times less than nvitop-exporter",
+            f"{ours:.2%} of a core to {theirs:.2%}: {theirs / ours:.1f}",
+            "5",
+            theirs / ours >= 5,
         ),
-        report("Resident memory", f"{mib:.1f} MiB to {peer_mib:.1f} MiB", "30 MiB", mib <= 30),
+        ("Resident memory", f"{mib:.1f} MiB to {peer_mib:.1f} MiB", "24 MiB", mib <= 24),
     ]
 
 
-def full_hour(node: Node) -> list[bool]:
+def full_hour(node: Node) -> list[Row]:
     speed = 60
     populate(node, 8)
     speed_up(node, speed)
@@ -100,10 +99,10 @@ def full_hour(node: Node) -> list[bool]:
     mib = resident_mib(node.server.pid, "VmHWM")
     coverage = min(gpu["coverage"] for gpu in node.ask("peak", window="1h")["gpus"])
     figure = f"{mib:.1f} MiB, coverage {coverage:.1%}"
-    return [report("Peak memory through a full hour and its sealing", figure, "30 MiB", mib <= 30 and coverage > 0.95)]
+    return [("Peak memory through a full hour and its sealing", figure, "30 MiB", mib <= 30 and coverage > 0.95)]
 
 
-def short_lived_processes(node: Node) -> list[bool]:
+def short_lived_processes(node: Node) -> list[Row]:
     speed, at_once = 20, 40
     populate(node, 8)
     speed_up(node, speed)
@@ -121,22 +120,22 @@ def short_lived_processes(node: Node) -> list[bool]:
     recorded = node.ask("process-history", window="all", limit=1)["count"]
     figure = f"{early:.1f} to {late:.1f} MiB, {recorded} recorded"
     met = late - early <= 2 and late <= 30 and recorded >= SHORT_LIVED * 0.99
-    return [report("Memory after 2,000 and 10,000 short-lived processes", figure, "flat, 30 MiB", met)]
+    return [("Memory after 2,000 and 10,000 short-lived processes", figure, "flat, 30 MiB", met)]
 
 
-def sixteen_fast(node: Node) -> list[bool]:
+def sixteen_fast(node: Node) -> list[Row]:
     populate(node, 16)
     node.serve("--interval", "100ms")
     work_for(node, 30, 0.1)
     mib, status = resident_mib(node.server.pid, "VmHWM"), node.ask("status")
     missed, due = status["missed_ticks"], status["missed_ticks"] + status["ticks"]
     return [
-        report("Ticks missed, 16 GPUs at 100 ms", f"{missed} of {due}", "under 1%", missed < due / 100),
-        report("Peak memory, 16 GPUs at 100 ms", f"{mib:.1f} MiB", "64 MiB", mib <= 64),
+        ("Ticks missed, 16 GPUs at 100 ms", f"{missed} of {due}", "under 1%", missed < due / 100),
+        ("Peak memory, 16 GPUs at 100 ms", f"{mib:.1f} MiB", "64 MiB", mib <= 64),
     ]
 
 
-def calls_by_questions(node: Node) -> list[bool]:
+def calls_by_questions(node: Node) -> list[Row]:
     populate(node, 8)
     trace = node.dir / "trace"
     node.env["STANDIN_TRACE"] = str(trace)
@@ -150,12 +149,10 @@ def calls_by_questions(node: Node) -> list[bool]:
     with ThreadPoolExecutor(8) as clients:
         answered = sum(status == 200 for status, _ in clients.map(lambda route: fetch(node.url + route), routes))
     calls = calls_on_gpus() - before
-    return [
-        report("Calls on GPUs caused by questions", f"{calls} for {answered} answers", "none", calls == 0 < answered)
-    ]
+    return [("Calls on GPUs caused by questions", f"{calls} for {answered} answers", "none", calls == 0 < answered)]
 
 
-PARTS: dict[str, Callable[[Node], list[bool]]] = {
+PARTS: dict[str, Callable[[Node], list[Row]]] = {
     "cpu": beside_nvitop,
     "hour": full_hour,
     "processes": short_lived_processes,
@@ -164,15 +161,19 @@ PARTS: dict[str, Callable[[Node], list[bool]]] = {
 }
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=PARTS, action="append", help="a part to run (default: all, about 3 minutes)")
-    met = []
-    for part in parser.parse_args().only or PARTS:
-        with Node() as node:
-            met += PARTS[part](node)
-    return 0 if all(met) else 1
+    parser.add_argument("--only", choices=PARTS, action="append", help="a part to run (default: all, about 4 minutes)")
+    generated.add_baseline_flag(parser)
+    options = parser.parse_args()
+    builds = [OWN, options.baseline] if options.baseline else [OWN]
+    tables: list[list[Row]] = [[] for _ in builds]
+    for part in options.only or PARTS:
+        for build, table in zip(builds, tables, strict=True):
+            with build.node() as node:
+                table += PARTS[part](node)
+    generated.report(*tables)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

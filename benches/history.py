@@ -1,5 +1,7 @@
-"""Loads the same generated week into gpulore and a real VictoriaMetrics, checks that they agree, and times both."""
+"""Times questions about generated history: a week beside a real VictoriaMetrics, and months with and without crowds."""
 
+import argparse
+import contextlib
 import http.client
 import json
 import shutil
@@ -13,64 +15,77 @@ from typing import Any
 from urllib.parse import urlencode
 
 import generated
-from generated import GPUS, MIB, MONTH_HOURS, WEEK_HOURS, allocated_bytes, end_hour
-from harness import BINARY, Node, Sandbox, VictoriaMetrics, eventually, fetch
+from generated import GPUS, MIB, MONTH_HOURS, OWN, WEEK_HOURS, Build, Row, allocated_bytes, end_hour
+from harness import Node, Sandbox, VictoriaMetrics, eventually, fetch
 
 ROUNDS = 5
-REPEATS = 3
+REPEATS = 5
 POWER = "power_draw_watts"
 STEP = 1800
 # Both ends of every window cut an hour and a minute, as those of `window=7d` do, and fall between two samples.
 BEFORE_THE_END = 1234.5
+QUESTIONS: dict[str, tuple[str, dict[str, object]]] = {
+    "peak": ("peak", {}),
+    "p95": ("stats", {"metrics": POWER}),
+    "series in 30-minute steps": ("history", {"metrics": POWER, "step": f"{STEP}s"}),
+    "series of 336 points": ("history", {"metrics": POWER, "points": 7 * 86400 // STEP}),
+    "`usage`": ("usage", {"group_by": "user"}),
+    "`diagnose`": ("diagnose", {}),
+    "`process-history`": ("process-history", {}),
+    "`events` of process starts": ("events", {"kinds": "process_started"}),
+}
+# How many times faster than VictoriaMetrics each must be.
+TIMES_FASTER = {"peak": 50, "p95": 300, "series in 30-minute steps": 30}
+ABOUT_PROCESSES = ["`usage`", "`diagnose`", "`process-history`", "`events` of process starts"]
 
-Row = tuple[str, str, str, bool | None]
-
-
-class Client:
-    """One kept-alive connection."""
-
-    def __init__(self, server: Sandbox) -> None:
-        self.connection = http.client.HTTPConnection("127.0.0.1", server.port)
-
-    def request(self, route: str, **arguments: object) -> Callable[[], bytes]:
-        path = f"/api/v1/{route}?{urlencode(arguments)}"
-
-        def send() -> bytes:
-            self.connection.request("GET", path)
-            reply = self.connection.getresponse()
-            body = reply.read()
-            if reply.status != 200:
-                raise AssertionError(f"{path}: {body!r}")
-            return body
-
-        return send
+# Asks about the window that ends at a given time.
+Request = Callable[[float], bytes]
 
 
 def end() -> float:
     return end_hour() * 3600 - BEFORE_THE_END
 
 
-def questions(node: Node, days: int) -> dict[str, Callable[[], bytes]]:
-    client, window = Client(node), {"start": end() - days * 86400, "end": end()}
-    return {
-        "peak": client.request("peak", **window),
-        "p95": client.request("stats", metrics=POWER, **window),
-        "series": client.request("history", metrics=POWER, step=f"{STEP}s", **window),
-        "points": client.request("history", metrics=POWER, points=7 * 86400 // STEP, **window),
-        "usage": client.request("usage", group_by="user", **window),
-        "diagnose": client.request("diagnose", **window),
-        "process-history": client.request("process-history", **window),
-    }
+def request(server: Sandbox, route: str, arguments: Callable[[float], Mapping[str, object]]) -> Request:
+    connection = http.client.HTTPConnection("127.0.0.1", server.port)
+
+    def send(window_end: float) -> bytes:
+        path = f"/api/v1/{route}?{urlencode(arguments(window_end))}"
+        try:
+            connection.request("GET", path)
+            reply = connection.getresponse()
+        except ConnectionError:
+            # The server has closed it for being idle.
+            connection.close()
+            connection.request("GET", path)
+            reply = connection.getresponse()
+        body = reply.read()
+        if reply.status != 200:
+            raise AssertionError(f"{path}: {body!r}")
+        return body
+
+    return send
 
 
-def peers_questions(peer: VictoriaMetrics) -> dict[str, Callable[[], bytes]]:
-    client, last = Client(peer), end() // STEP * STEP - 0.5
-    steps = {"start": last - 7 * 86400 + STEP, "end": last, "step": STEP, "nocache": 1}
+def question(node: Node, name: str, days: int) -> Request:
+    route, arguments = QUESTIONS[name]
+    return request(node, route, lambda at: {**arguments, "start": at - days * 86400, "end": at})
+
+
+def peers_questions(peer: VictoriaMetrics) -> dict[str, Request]:
+    def instant(query: str) -> Request:
+        return request(peer, "query", lambda at: {"query": query, "time": at})
+
+    def steps(at: float) -> dict[str, object]:
+        last = at // STEP * STEP - 0.5
+        query = f"max_over_time({POWER}[{STEP}s])"
+        return {"query": query, "start": last - 7 * 86400 + STEP, "end": last, "step": STEP, "nocache": 1}
+
     return {
-        "peak": client.request("query", query="max_over_time(gpu_utilization_percent[7d])", time=end()),
-        "p95": client.request("query", query=f"quantile_over_time(0.95, {POWER}[7d])", time=end()),
-        "series": client.request("query_range", query=f"max_over_time({POWER}[{STEP}s])", **steps),
-        "memory": client.request("query", query="max_over_time(memory_used_mib[7d])", time=end()),
+        "peak": instant("max_over_time(gpu_utilization_percent[7d])"),
+        "p95": instant(f"quantile_over_time(0.95, {POWER}[7d])"),
+        "series in 30-minute steps": request(peer, "query_range", steps),
+        "memory": instant("max_over_time(memory_used_mib[7d])"),
     }
 
 
@@ -78,7 +93,7 @@ def load_peer(path: Path) -> None:
     """Leaves VictoriaMetrics's data folder, fully merged, in `path`."""
     with VictoriaMetrics() as peer:
         peer.start()
-        command = [str(generated.GENERATOR), "print", str(end_hour() - WEEK_HOURS), str(WEEK_HOURS)]
+        command = [str(OWN.generator), "print", str(end_hour() - WEEK_HOURS), str(WEEK_HOURS)]
         with subprocess.Popen(command, stdout=subprocess.PIPE) as lines:
             connection = http.client.HTTPConnection("127.0.0.1", peer.port)
             connection.request("POST", "/api/v1/import", lines.stdout)
@@ -94,97 +109,132 @@ def load_peer(path: Path) -> None:
         shutil.copytree(peer.dir / "data", path, dirs_exist_ok=True)
 
 
-def check_agreement(own: Mapping[str, Callable[[], bytes]], peers: Mapping[str, Callable[[], bytes]]) -> None:
+def check_agreement(node: Node, peers: Mapping[str, Request]) -> None:
+    def ours(name: str) -> Any:
+        return json.loads(question(node, name, 7)(end()))
+
     def theirs(name: str) -> list[Any]:
-        return sorted(json.loads(peers[name]())["data"]["result"], key=lambda series: series["metric"]["gpu"])
+        return sorted(json.loads(peers[name](end()))["data"]["result"], key=lambda series: series["metric"]["gpu"])
 
     def values(name: str) -> list[float]:
         return [float(series["value"][1]) for series in theirs(name)]
 
-    peaks, stats = json.loads(own["peak"]())["gpus"], json.loads(own["p95"]())["gpus"]
+    peaks = ours("peak")["gpus"]
     assert len(peaks) == GPUS and [gpu["peak_percent"] for gpu in peaks] == values("peak")
     assert [gpu["peak_memory_used_mib"] for gpu in peaks] == values("memory")
-    for gpu, exact in zip(stats, values("p95"), strict=True):
+    for gpu, exact in zip(ours("p95")["gpus"], values("p95"), strict=True):
         assert abs(gpu["metrics"][POWER]["p95"] / exact - 1) < 0.01, (gpu, exact)
     # The window cuts gpulore's first and last step, which the peer has no way to do.
-    for series, other in zip(json.loads(own["series"]())["series"], theirs("series"), strict=True):
+    name = "series in 30-minute steps"
+    for series, other in zip(ours(name)["series"], theirs(name), strict=True):
         maxima = [round(float(value), 3) for _, value in other["values"]]
         assert len(maxima) == 336 and series["max"][1:-1] == maxima[1:], series["uuid"]
 
 
-def median_ms(requests: Mapping[Any, Callable[[], bytes]]) -> dict[Any, float]:
-    """Takes them in turn, round after round, so that a noisy moment hits all alike."""
+def median_ms(requests: Mapping[Any, Request]) -> dict[Any, float]:
+    """Takes them in turn, round after round, so that a noisy moment hits all alike.
+
+    Each window ends a second before the last, so no cache of answers could help.
+    """
     taken: dict[Any, list[float]] = {name: [] for name in requests}
-    for _ in range(ROUNDS):
-        for name, request in requests.items():
-            request()
-            for _ in range(REPEATS):
+    for first in range(0, ROUNDS * (REPEATS + 1), REPEATS + 1):
+        for name, send in requests.items():
+            send(end() - first)
+            for earlier in range(first + 1, first + 1 + REPEATS):
                 began = time.perf_counter()
-                request()
+                send(end() - earlier)
                 taken[name].append((time.perf_counter() - began) * 1000)
     return {name: statistics.median(times) for name, times in taken.items()}
 
 
-def speed(peer: VictoriaMetrics, label: str, source: Path) -> list[Row]:
-    is_month = source.name.startswith("catalogue")
-    with Node() as node:
-        generated.give(node, source)
-        # The oldest hours would expire between one run and the next.
-        node.serve("--retention", "32d")
-        own, peers = questions(node, 7), peers_questions(peer)
-        check_agreement(own, peers)
-        groups = {"own": own, "peer": peers, "month": questions(node, 30) if is_month else {}}
-        ms = median_ms({(group, name): ask for group, asks in groups.items() for name, ask in asks.items()})
-        processes = json.loads(own["process-history"]())["count"]
-        assert processes >= 100_000 or not is_month, f"only {processes} processes were read"
-        resident = generated.peak_resident_mib(node.server.pid)
+def serve(running: contextlib.ExitStack, build: Build, hours: int, kind: str) -> Node:
+    node = running.enter_context(build.node(build.store(hours, kind)))
+    # The oldest hours would expire between one run and the next.
+    node.serve("--retention", "32d")
+    return node
 
-    def faster(what: str, name: str, peers_name: str, target: int) -> Row:
-        mine, other = ms["own", name], ms["peer", peers_name]
-        figure = f"{mine:.1f} ms against {other:.0f} ms: {other / mine:.1f} times faster"
-        return f"{label}: {what}", figure, f"{target} times" if target > 1 else "faster", other / mine >= target
 
-    def longer(what: str, name: str, is_target: bool = True) -> Row:
-        ratio = ms["month", name] / ms["own", name]
-        figure = f"{ms['month', name]:.1f} ms: {ratio:.1f} times the week's"
-        return f"{label}: 30-day {what}", figure, "3 times" if is_target else "", ratio <= 3 if is_target else None
+def week(builds: list[Build], running: contextlib.ExitStack) -> list[list[Row]]:
+    peers_store = generated.cached("peer", load_peer)
+    nodes = {build: serve(running, build, WEEK_HOURS, "core") for build in builds}
+    peer = running.enter_context(VictoriaMetrics())
+    shutil.copytree(peers_store, peer.dir / "data")
+    peer.start()
+    peers = peers_questions(peer)
+    for node in nodes.values():
+        check_agreement(node, peers)
+    requests = {(build.name, name): question(nodes[build], name, 7) for name in TIMES_FASTER for build in builds}
+    ms = median_ms(requests | {("peer", name): peers[name] for name in TIMES_FASTER})
 
-    rows = [
-        faster("7-day peak", "peak", "peak", 20),
-        faster("7-day p95, with trend", "p95", "p95", 100),
-        faster("7-day series in 30-minute steps", "series", "series", 15),
-        faster("7-day `usage` by user, against the maximum", "usage", "peak", 1),
-        faster("7-day `diagnose`, against the maximum", "diagnose", "peak", 1),
-    ]
-    if is_month:
-        rows += [
-            faster(f"7-day `process-history` of {processes:,} processes", "process-history", "peak", 4),
-            longer("peak", "peak"),
-            longer("p95", "p95"),
-            longer("series of as many points", "points"),
-            longer("series in 30-minute steps (4.3 times the points)", "series"),
-            (f"{label}: peak resident memory over all these", f"{resident:.0f} MiB", "64 MiB", resident <= 64),
+    def faster(build: Build, name: str, target: int) -> Row:
+        mine = ms[build.name, name]
+        other = ms["peer", name]
+        figure = f"{mine:.2f} ms to {other:.0f} ms: {other / mine:.0f}"
+        return f"Week: 7-day {name}, times faster than VictoriaMetrics", figure, str(target), other / mine >= target
+
+    def size(build: Build) -> Row:
+        samples = WEEK_HOURS * 3600 * GPUS * 4
+        mine = allocated_bytes(build.store(WEEK_HOURS, "core")) / samples
+        other = allocated_bytes(peers_store) / samples
+        figure = f"{mine:.3f} a sample to {other:.3f}: {mine / other:.2f}"
+        return "Week: bytes on disk, over VictoriaMetrics's", figure, "1.0", mine <= other
+
+    return [[*(faster(build, *target) for target in TIMES_FASTER.items()), size(build)] for build in builds]
+
+
+def crowds(builds: list[Build], running: contextlib.ExitStack) -> list[list[Row]]:
+    nodes = {
+        (build, kind): serve(running, build, MONTH_HOURS, kind) for build in builds for kind in ("eight", "crowds")
+    }
+    for (_, kind), node in nodes.items():
+        count = json.loads(question(node, "`process-history`", 29)(end()))["count"]
+        # Three a minute on each GPU, one more that the window's start cuts, and the long one.
+        assert count == GPUS * (29 * 1440 * 3 + 2 if kind == "crowds" else 1), f"{count} processes in {kind}"
+    ms = median_ms({(*key, name): question(node, name, 29) for name in ABOUT_PROCESSES for key, node in nodes.items()})
+
+    def slower(build: Build, name: str) -> Row:
+        many = ms[build, "crowds", name]
+        few = ms[build, "eight", name]
+        figure = f"{many:.1f} ms to {few:.1f} ms: {many / few:.1f}"
+        return f"29 days with a million processes, over eight: {name}", figure, "3", many / few <= 3
+
+    return [[slower(build, name) for name in ABOUT_PROCESSES] for build in builds]
+
+
+def month(builds: list[Build], running: contextlib.ExitStack) -> list[list[Row]]:
+    nodes = {build: serve(running, build, MONTH_HOURS, "catalogue") for build in builds}
+    about_series = [name for name in QUESTIONS if name not in ABOUT_PROCESSES]
+    asked = [(name, 7) for name in QUESTIONS] + [(name, 30) for name in about_series]
+    ms = median_ms({(build, *what): question(nodes[build], *what) for what in asked for build in builds})
+
+    def longer(build: Build, name: str) -> Row:
+        ratio = ms[build, name, 30] / ms[build, name, 7]
+        return f"Month: 30-day {name}, over 7-day", f"{ms[build, name, 30]:.1f} ms: {ratio:.1f}", "3", ratio <= 3
+
+    def rows(build: Build) -> list[Row]:
+        resident = generated.peak_resident_mib(nodes[build].server.pid)
+        return [
+            *((f"Month: 7-day {name}", f"{ms[build, name, 7]:.1f} ms", "", None) for name in QUESTIONS),
+            *(longer(build, name) for name in about_series),
+            ("Month: peak resident memory over all these", f"{resident:.0f} MiB", "64 MiB", resident <= 64),
         ]
-    return rows
+
+    return [rows(build) for build in builds]
 
 
-def sizes(week: Path, peers_week: Path, month: Path) -> list[Row]:
-    samples, own, other = WEEK_HOURS * 3600 * GPUS * 4, allocated_bytes(week), allocated_bytes(peers_week)
-    with Node() as node:
-        generated.give(node, month)
-        day = generated.record(node.dir / "data", end_hour(), 24, "catalogue", flush_seconds=5)
+def disk_of(build: Build) -> list[Row]:
+    store = build.store(MONTH_HOURS, "catalogue")
+    with build.node(store) as node:
+        day = build.record(node.dir / "data", end_hour(), 24, "catalogue", flush_seconds=5)
         full = allocated_bytes(node.dir / "data")
-    with Node() as node:
-        generated.give(node, month)
+    with build.node(store) as node:
         node.serve("--retention", "1s")
         eventually(lambda: node.ask("peak", start=end(), end=end() + 1)["resolution_seconds"] == 3600, within=120)
         # The last hour of the last GPU has expired, so all have.
-        subprocess.run([BINARY, "backup", node.dir / "summaries"], env=node.env, stdout=sys.stderr, check=True)
+        subprocess.run([build.binary, "backup", node.dir / "summaries"], env=node.env, stdout=sys.stderr, check=True)
         summaries = (node.dir / "summaries").stat().st_blocks * 512
     projected = full + summaries * (400 - 30) / 30
-    per_sample = f"{own / samples:.3f} against {other / samples:.3f} a sample: {own / other:.2f} times"
     return [
-        ("Week: bytes allocated", per_sample, "1.5 times", own <= 1.5 * other),
         ("Month: written in a day", f"{day['written_bytes'] / 1e9:.2f} GB", "1 GB", day["written_bytes"] <= 1e9),
         ("Month: the store's peak memory in that day", f"{day['peak_resident_kib'] / 1024:.0f} MiB", "", None),
         ("Month: allocated", f"{full / MIB:.0f} MiB, of which summaries {summaries / MIB:.0f} MiB", "", None),
@@ -192,14 +242,25 @@ def sizes(week: Path, peers_week: Path, month: Path) -> list[Row]:
     ]
 
 
+def disk(builds: list[Build], _: contextlib.ExitStack) -> list[list[Row]]:
+    return [disk_of(build) for build in builds]
+
+
+PARTS = {part.__name__: part for part in (week, crowds, month, disk)}
+
+
 def main() -> None:
-    week, month = generated.store(WEEK_HOURS, "core"), generated.store(MONTH_HOURS, "catalogue")
-    peers_week = generated.cached("peer", load_peer)
-    with VictoriaMetrics() as peer:
-        shutil.copytree(peers_week, peer.dir / "data")
-        peer.start()
-        rows = speed(peer, "Week", week) + speed(peer, "Month", month)
-    generated.report(rows + sizes(week, peers_week, month))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=PARTS, action="append", help="a part to run (default: all)")
+    generated.add_baseline_flag(parser)
+    options = parser.parse_args()
+    builds = [OWN, options.baseline] if options.baseline else [OWN]
+    tables: list[list[Row]] = [[] for _ in builds]
+    for part in options.only or PARTS:
+        with contextlib.ExitStack() as running:
+            for table, rows in zip(tables, PARTS[part](builds, running), strict=True):
+                table += rows
+    generated.report(*tables)
 
 
 if __name__ == "__main__":

@@ -17,8 +17,8 @@ import time
 from dataclasses import dataclass, field
 
 import generated
-from generated import GPUS, MIB, MONTH_HOURS
-from harness import BINARY, Node, fetch
+from generated import GPUS, MIB, MONTH_HOURS, OWN, Build, Row
+from harness import Node, fetch
 
 CONNECTIONS = 100
 WINDOWS = ["5m", "1h", "24h", "7d", "30d"]
@@ -52,6 +52,8 @@ UNREAD_EXPORTS = 6
 class Tally:
     outcomes: collections.Counter[str] = field(default_factory=collections.Counter)
     waits: list[float] = field(default_factory=list)
+    # The same, for the questions about a window alone.
+    historical_waits: list[float] = field(default_factory=list)
 
 
 async def keep_asking(port: int, seed: int, until: float, tally: Tally) -> None:
@@ -71,6 +73,8 @@ async def keep_asking(port: int, seed: int, until: float, tally: Tally) -> None:
         if " 200 " in status and "complete" in body:
             tally.outcomes["answer"] += 1
             tally.waits.append(time.monotonic() - began)
+            if "window=" in question:
+                tally.historical_waits.append(tally.waits[-1])
         else:
             tally.outcomes["429" if " 429 " in status and "retry-after" in headers else f"{question}: {body}"] += 1
     writer.close()
@@ -101,7 +105,7 @@ def keep_watching(node: Node, until: float, tally: Tally) -> None:
                 status, text = fetch(node.url + what)
                 is_answered = status == 200 or '"healthy"' in text
             else:
-                is_answered = subprocess.run([BINARY, what], env=node.env, capture_output=True).returncode == 0
+                is_answered = subprocess.run([node.binary, what], env=node.env, capture_output=True).returncode == 0
             tally.outcomes["answer" if is_answered else what] += 1
             tally.waits.append(time.monotonic() - began)
         time.sleep(1)
@@ -122,7 +126,7 @@ async def apply_load(node: Node, seconds: int, busy: Tally, watched: Tally) -> f
     commands = [["mcp"]] + [["export", "--window", "all"]] * UNREAD_EXPORTS
     unread = [
         await asyncio.create_subprocess_exec(
-            BINARY, *command, env=node.env, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+            node.binary, *command, env=node.env, stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
         for command in commands
     ]
@@ -141,43 +145,48 @@ async def apply_load(node: Node, seconds: int, busy: Tally, watched: Tally) -> f
             await process.communicate()
 
 
-def waited(tally: Tally) -> str:
-    return f"median {statistics.median(tally.waits):.2f} s, longest {max(tally.waits):.2f} s"
+def waited(waits: list[float]) -> str:
+    return f"median {statistics.median(waits) * 1000:.0f} ms, longest {max(waits):.2f} s"
+
+
+def measure(build: Build, hours: int, seconds: int) -> list[Row]:
+    busy, watched = Tally(), Tally()
+    with build.node(build.store(hours, "catalogue")) as node:
+        node.serve("--retention", "32d")
+        start = int(time.time()) + 1
+        agent_resident = asyncio.run(apply_load(node, seconds, busy, watched))
+        time.sleep(2)
+        resident = generated.peak_resident_mib(node.server.pid)
+        stored = node.ask("stats", metrics="gpu_utilization_percent", start=start, end=start + seconds)["gpus"]
+
+    ticks = GPUS * seconds
+    missed = ticks - sum(gpu["metrics"]["gpu_utilization_percent"]["samples"] for gpu in stored)
+    answers, refusals = busy.outcomes.pop("answer", 0), busy.outcomes.pop("429", 0)
+    replies = f"{answers:,} answers, {refusals:,} 429s, {dict(busy.outcomes) or 'nothing else'}"
+    served = f"{watched.outcomes.pop('answer', 0)} answered, {dict(watched.outcomes) or 'none failed'}"
+    is_quick = statistics.median(busy.waits) <= 0.1
+    return [
+        ("Replies", replies, "only answers and 429s", not busy.outcomes),
+        ("Time to an answer, in the queue included", waited(busy.waits), "median 100 ms", is_quick),
+        ("The same, of questions about a window", waited(busy.historical_waits), "", None),
+        ("Scrapes, probes and commands", served, "all answered", not watched.outcomes),
+        ("Time to those", waited(watched.waits), "under 2 s", max(watched.waits) < 2),
+        ("Ticks missed", f"{missed} of {ticks}", "none", missed <= 0),
+        ("Peak resident memory", f"{resident:.0f} MiB", "128 MiB", resident < 128),
+        ("The same of an unread `gpulore mcp`", f"{agent_resident:.0f} MiB", "128 MiB", agent_resident < 128),
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=int, default=60)
     parser.add_argument("--hours", type=int, default=MONTH_HOURS, help="of history")
+    generated.add_baseline_flag(parser)
     options = parser.parse_args()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    busy, watched = Tally(), Tally()
-    with Node() as node:
-        generated.give(node, generated.store(options.hours, "catalogue"))
-        node.serve("--retention", "32d")
-        start = int(time.time()) + 1
-        agent_resident = asyncio.run(apply_load(node, options.seconds, busy, watched))
-        time.sleep(2)
-        resident = generated.peak_resident_mib(node.server.pid)
-        stored = node.ask("stats", metrics="gpu_utilization_percent", start=start, end=start + options.seconds)["gpus"]
-
-    ticks = GPUS * options.seconds
-    missed = ticks - sum(gpu["metrics"]["gpu_utilization_percent"]["samples"] for gpu in stored)
-    answers, refusals = busy.outcomes.pop("answer", 0), busy.outcomes.pop("429", 0)
-    replies = f"{answers:,} answers, {refusals:,} 429s, {dict(busy.outcomes) or 'nothing else'}"
-    served = f"{watched.outcomes.pop('answer', 0)} answered, {dict(watched.outcomes) or 'none failed'}"
-    generated.report(
-        [
-            ("Replies", replies, "only answers and 429s", not busy.outcomes),
-            ("Time to an answer, in the queue included", waited(busy), "", None),
-            ("Scrapes, probes and commands", served, "all answered", not watched.outcomes),
-            ("Time to those", waited(watched), "under 2 s", max(watched.waits) < 2),
-            ("Ticks missed", f"{missed} of {ticks}", "none", missed <= 0),
-            ("Peak resident memory", f"{resident:.0f} MiB", "128 MiB", resident < 128),
-            ("The same of an unread `gpulore mcp`", f"{agent_resident:.0f} MiB", "128 MiB", agent_resident < 128),
-        ]
-    )
+    builds = [OWN, options.baseline] if options.baseline else [OWN]
+    generated.report(*[measure(build, options.hours, options.seconds) for build in builds])
 
 
 if __name__ == "__main__":

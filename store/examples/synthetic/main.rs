@@ -1,12 +1,14 @@
 //! Generated history for the benchmarks: 8 busy GPUs at 1 Hz, recorded as a collector would, on a clock of its own.
 //!
 //! ```text
-//! synthetic record DIRECTORY FIRST_HOUR HOURS core|catalogue FLUSH_SECONDS [PROCESSES_FROM_HOUR]
+//! synthetic record DIRECTORY FIRST_HOUR HOURS core|eight|crowds|catalogue FLUSH_SECONDS [SHORT_PROCESSES_FROM_HOUR]
 //! synthetic print FIRST_HOUR HOURS
 //! ```
 //!
 //! Hours count from the Unix epoch, and an hour's values depend on nothing else. `record` prints what it cost, as JSON.
 //! `print` writes the core metrics as VictoriaMetrics's JSON lines.
+
+mod load;
 
 use std::error::Error;
 use std::io::{BufWriter, Write};
@@ -20,51 +22,40 @@ use gpulore_model::{
 };
 use gpulore_store::{Options, Store};
 
+use crate::load::Load;
+
+const USAGE: &str = "the arguments are described at the top of store/examples/synthetic/main.rs";
 const GPUS: u32 = 8;
 const SECONDS: i64 = 3600;
 const CORE: [Metric; 4] = [GpuUtilization, MemoryUsed, PowerDraw, Temperature];
 const JOB_HOURS: i64 = 30;
-/// Over 8 GPUs, that is 100,800 in a week.
-const SECONDS_PER_SHORT_PROCESS: i64 = 48;
 
-/// One GPU in one hour of a job: bursts of work between short stalls, with a sensor's noise on top.
-struct Load {
-    random: fastrand::Rng,
-    job: i64,
-    is_training: bool,
-    stalled_for: u32,
-    utilization: f64,
-    watts: f64,
-    celsius: f64,
-    job_mib: i64,
+/// What is recorded.
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    /// [`CORE`] alone.
+    Core,
+    /// Also one process on each GPU, which never ends.
+    Eight,
+    /// Also three short processes a minute on each GPU: a million in 29 days.
+    Crowds,
+    /// Every metric, a job on each GPU, and from some hour on short processes: 100,800 in a week.
+    Catalogue,
 }
 
-impl Load {
-    fn new(gpu: u32, hour: i64) -> Self {
-        let job = (hour + i64::from(gpu) * 7) / JOB_HOURS;
-        let job_mib = 30_000 + (job * 7919 + i64::from(gpu) * 4099) % 40_000;
-        let (random, is_training) = (fastrand::Rng::with_seed(hour as u64 * 64 + u64::from(gpu)), gpu < 6);
-        Self { random, job, is_training, stalled_for: 0, utilization: 90.0, watts: 500.0, celsius: 62.0, job_mib }
+impl Kind {
+    fn named(name: &str) -> Option<Self> {
+        let names =
+            [("core", Self::Core), ("eight", Self::Eight), ("crowds", Self::Crowds), ("catalogue", Self::Catalogue)];
+        names.into_iter().find_map(|(own, kind)| (own == name).then_some(kind))
     }
 
-    /// The values of [`CORE`] for the next second.
-    fn next(&mut self) -> [i64; 4] {
-        let noise = self.random.f64() + self.random.f64() - 1.0;
-        self.stalled_for =
-            if self.random.u8(..40) == 0 { self.random.u32(1..6) } else { self.stalled_for.saturating_sub(1) };
-        self.utilization = match (self.stalled_for, self.is_training) {
-            (0, true) => (101.0 + 5.0 * noise).min(100.0),
-            (0, false) => (0.7 * self.utilization + 19.0 + 20.0 * noise).clamp(0.0, 100.0),
-            _ => self.random.f64() * 40.0,
-        };
-        self.watts += (120.0 + 5.3 * self.utilization - self.watts) * 0.6;
-        self.celsius += (30.0 + self.watts / 16.0 - self.celsius) * 0.08;
-        if self.random.u16(..300) == 0 {
-            self.job_mib += self.random.i64(-20..=20) * 2;
+    fn seconds_per_short_process(self) -> Option<i64> {
+        match self {
+            Self::Core | Self::Eight => None,
+            Self::Crowds => Some(20),
+            Self::Catalogue => Some(48),
         }
-        // Logs have power to 10 mW.
-        let milliwatts = ((self.watts + 12.0 * (self.random.f64() - 0.5)) * 100.0) as i64 * 10;
-        [self.utilization as i64, self.job_mib + 500, milliwatts, self.celsius as i64]
     }
 }
 
@@ -150,31 +141,49 @@ impl Gpu {
         Self { index, key, load, random, millijoules: 0, capped_ms: 0, job, short_lived: None }
     }
 
-    fn tick(&mut self, store: &Store, second: i64, is_whole_catalogue: bool, has_short_processes: bool) {
+    /// A number that no other GPU has for its `nth`.
+    fn own_number(&self, nth: i64) -> i64 {
+        nth * i64::from(GPUS) + i64::from(self.index)
+    }
+
+    fn tick(&mut self, store: &Store, second: i64, kind: Kind, has_short_processes: bool) {
         if second % SECONDS == 0 {
-            self.load = Load::new(self.index, second / SECONDS);
-            self.job = process(self.load.job * i64::from(GPUS) + i64::from(self.index), "train.py");
+            let hour = second / SECONDS;
+            let job = if kind == Kind::Catalogue { (hour + i64::from(self.index) * 7) / JOB_HOURS } else { 0 };
+            self.load = Load::new(self.index, hour);
+            self.job = process(self.own_number(job), "train.py");
         }
-        let (gpu, at, core) = (self.key.clone(), Timestamp(second * SECOND_MS), self.load.next());
-        let read =
-            |interval_ms, values| store.record(Record::Samples(Samples { gpu: gpu.clone(), at, interval_ms, values }));
-        if !is_whole_catalogue {
-            return read(SECOND_MS, CORE.into_iter().zip(core).collect());
+        let at = Timestamp(second * SECOND_MS);
+        let core = self.load.next();
+        let mut values: Vec<_> = CORE.into_iter().zip(core).collect();
+        if kind == Kind::Catalogue {
+            self.millijoules += core[2] + self.random.i64(-3000..3000);
+            self.capped_ms += if core[2] > 652_000 { self.random.i64(..).rem_euclid(1000) } else { 0 };
+            values.extend(other_readings(&mut self.random, core, self.millijoules));
         }
-        self.millijoules += core[2] + self.random.i64(-3000..3000);
-        self.capped_ms += if core[2] > 652_000 { self.random.i64(..).rem_euclid(1000) } else { 0 };
-        read(
-            SECOND_MS,
-            CORE.into_iter().zip(core).chain(other_readings(&mut self.random, core, self.millijoules)).collect(),
-        );
-        if second % 10 == 0 {
+        let read = |interval_ms, values| {
+            store.record(Record::Samples(Samples { gpu: self.key.clone(), at, interval_ms, values }));
+        };
+        read(SECOND_MS, values);
+        if kind == Kind::Catalogue && second % 10 == 0 {
             read(10 * SECOND_MS, slow_readings(self.capped_ms));
         }
-        if has_short_processes && second % SECONDS_PER_SHORT_PROCESS == 0 {
-            self.short_lived = Some(process(
-                second / SECONDS_PER_SHORT_PROCESS * i64::from(GPUS) + i64::from(self.index),
-                "evaluate.py",
-            ));
+        if kind != Kind::Core {
+            let every = kind.seconds_per_short_process().filter(|_| has_short_processes);
+            let processes = self.processes(second, every, core);
+            store.record(Record::Processes(ProcessList {
+                gpu: self.key.clone(),
+                at,
+                interval_ms: SECOND_MS,
+                processes,
+            }));
+        }
+    }
+
+    /// The job, and a short process that is replaced `every` so many seconds.
+    fn processes(&mut self, second: i64, every: Option<i64>, [busy, mib, ..]: [i64; 4]) -> Vec<ProcessSample> {
+        if let Some(every) = every.filter(|every| second % every == 0) {
+            self.short_lived = Some(process(self.own_number(second / every), "evaluate.py"));
         }
         let row = |process: &Arc<Process>, mib: i64, sm: i64| ProcessSample {
             process: process.clone(),
@@ -182,8 +191,7 @@ impl Gpu {
             sm_percent: Some(sm as u8),
         };
         let short_lived = self.short_lived.iter().map(|process| row(process, 300 + i64::from(process.pid % 200), 1));
-        let processes = [row(&self.job, self.load.job_mib, core[0])].into_iter().chain(short_lived).collect();
-        store.record(Record::Processes(ProcessList { gpu, at, interval_ms: SECOND_MS, processes }));
+        [row(&self.job, mib - 500, busy)].into_iter().chain(short_lived).collect()
     }
 }
 
@@ -196,7 +204,7 @@ fn own_figure(report: &str, name: &str) -> Result<u64, Box<dyn Error>> {
 fn record(
     directory: &Path,
     hours: std::ops::Range<i64>,
-    is_whole_catalogue: bool,
+    kind: Kind,
     flush_seconds: i64,
     processes_from: i64,
 ) -> Result<(), Box<dyn Error>> {
@@ -208,8 +216,7 @@ fn record(
         store.record(Record::Gpu(gpu.key.clone(), info));
     }
     for second in hours.start * SECONDS..hours.end * SECONDS {
-        gpus.iter_mut()
-            .for_each(|gpu| gpu.tick(&store, second, is_whole_catalogue, second / SECONDS >= processes_from));
+        gpus.iter_mut().for_each(|gpu| gpu.tick(&store, second, kind, second / SECONDS >= processes_from));
         clock.advance(SECOND_MS);
         if (second + 1) % flush_seconds == 0 {
             store.flush()?;
@@ -244,11 +251,17 @@ fn main() -> Result<(), Box<dyn Error>> {
     };
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["print", first, count] => print(hours(first, count)?),
-        ["record", directory, first, count, metrics @ ("core" | "catalogue"), flush, ref rest @ ..] => {
-            let processes_from = rest.first().map_or(Ok(i64::MAX), |hour| hour.parse())?;
+        ["record", directory, first, count, kind, flush, ref rest @ ..] => {
+            let processes_from = rest.first().map_or(Ok(0), |hour| hour.parse())?;
             let flush_seconds = flush.parse::<std::num::NonZeroU32>()?.get().into();
-            record(Path::new(directory), hours(first, count)?, metrics == "catalogue", flush_seconds, processes_from)
+            record(
+                Path::new(directory),
+                hours(first, count)?,
+                Kind::named(kind).ok_or(USAGE)?,
+                flush_seconds,
+                processes_from,
+            )
         }
-        _ => Err("the arguments are described at the top of store/examples/synthetic.rs".into()),
+        _ => Err(USAGE.into()),
     }
 }
