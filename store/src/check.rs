@@ -14,7 +14,6 @@ use crate::file::slabs::Bundle;
 use crate::progress::Progress;
 use crate::query::snapshot::Snapshot;
 use crate::segment::losses::MOST_NAMED;
-use crate::segment::reader::Reuse;
 use crate::segment::schema::{DayRow, HourRow, LedgerRow, Part, parse_period_key};
 use crate::shared::Shared;
 
@@ -105,7 +104,7 @@ fn check_hour(snapshot: &Snapshot, row: &Row, report: &mut CheckReport) -> Resul
     for metric in Part::Values.numbers_in(&row.decode::<HourRow>()?.chunks).filter_map(Metric::from_id) {
         let chunk = match metric {
             Metric::ProcessCount => snapshot.segments.sealed_lists((gpu, hour)).map(|lists| lists.counts),
-            _ => snapshot.segments.sealed_chunk(SeriesId { gpu: GpuId(gpu), metric }, hour, Reuse::Once),
+            _ => snapshot.segments.sealed_chunk(SeriesId { gpu: GpuId(gpu), metric }, hour),
         };
         match intact(chunk)? {
             Some(chunk) => (report.chunks, report.samples) = (report.chunks + 1, report.samples + chunk.len() as u64),

@@ -163,8 +163,8 @@ impl Reader for StoreReader<'_> {
             let mut samples = Vec::new();
             for piece in split_into_pieces(segments, series, &times, false)? {
                 let usage = if matches!(piece, Piece::Samples { .. }) { Reuse::Again } else { Reuse::Once };
-                let chunk = segments.chunk(series, *piece.hours().start(), usage)?;
-                let inside = chunk.between(times.start, times.end).map(|index| chunk.sample(index));
+                let chunk = segments.lazy_chunk(series, *piece.hours().start(), usage)?.within(&times)?;
+                let inside = (0..chunk.len()).map(|index| chunk.sample(index));
                 samples.extend(inside.map(|sample| (Timestamp(sample.at), series.metric.to_unit(sample.value as f64))));
             }
             Ok(samples)

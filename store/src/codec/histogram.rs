@@ -4,7 +4,7 @@ use std::ops::{Range, RangeInclusive};
 
 use crate::codec::chunk::Chunk;
 use crate::codec::common_divisor;
-use crate::codec::integers::{put_varint, take_varint};
+use crate::codec::varint::{put_varint, take_varint};
 use crate::error::{Fault, Result};
 
 const EXACT: i64 = 128;

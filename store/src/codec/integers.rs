@@ -1,52 +1,14 @@
 //! Sequences of integers as bytes.
 
 use std::cell::RefCell;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use crate::codec::blocks::{self, Blocks};
 use crate::codec::common_divisor;
+use crate::codec::varint::{put_varint, take_varint, unzigzag, zigzag};
 use crate::error::{Fault, Result};
-
-pub(crate) fn put_varint(bytes: &mut Vec<u8>, mut number: u64) {
-    while number >= 0x80 {
-        bytes.push(number as u8 | 0x80);
-        number >>= 7;
-    }
-    bytes.push(number as u8);
-}
-
-/// postcard reads the same form, but this is the inner loop of most questions.
-#[inline(always)]
-pub(crate) fn take_varint(bytes: &mut &[u8]) -> Result<u64> {
-    const LONGEST: usize = 10;
-    let mut number = 0;
-    for place in 0..LONGEST {
-        let Some(&byte) = bytes.get(place) else { break };
-        number |= u64::from(byte & 0x7f) << (7 * place);
-        if byte < 0x80 {
-            *bytes = &bytes[place + 1..];
-            return Ok(number);
-        }
-    }
-    Err(Fault::Damaged)
-}
-
-/// The byte that postcard puts before an optional value.
-#[inline(always)]
-pub(crate) fn take_is_some(bytes: &mut &[u8]) -> Result<bool> {
-    match bytes.split_off_first() {
-        Some(&tag @ (0 | 1)) => Ok(tag == 1),
-        _ => Err(Fault::Damaged),
-    }
-}
-
-pub(crate) fn zigzag(number: i64) -> u64 {
-    ((number << 1) ^ (number >> 63)) as u64
-}
-
-pub(crate) fn unzigzag(number: u64) -> i64 {
-    (number >> 1) as i64 ^ -((number & 1) as i64)
-}
 
 /// Numbers of under 2^62, most of them small or 0, that are appended one by one. Zeros at the end take no bytes.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -101,8 +63,12 @@ pub(crate) fn accumulate(mut differences: Vec<i64>, start: i64) -> Vec<i64> {
 
 const DELTAS: u8 = 0;
 const ZSTD_DELTAS: u8 = 1;
+/// Only format 1 wrote it.
 const PCO: u8 = 2;
-/// Under this size, the headers of zstd and pco cost more than they save.
+const BLOCKS: u8 = 3;
+/// A longer column is added up once, and not for each stretch that is asked for.
+const SHORT_COLUMN_BYTES: usize = 1024;
+/// Under this size, the headers of the other forms cost more than they save.
 const WORTH_COMPRESSING_BYTES: usize = 96;
 /// Above the rows of any hour, and low enough that a wrong count cannot exhaust memory.
 const MAX_COUNT: u64 = 1 << 26;
@@ -112,7 +78,7 @@ thread_local! {
     static DECOMPRESSOR: RefCell<zstd::bulk::Decompressor<'static>> = RefCell::default();
 }
 
-/// The smallest of three forms: deltas suit plateaus, zstd repeated patterns, and pco noise.
+/// The smallest of three forms: deltas suit plateaus, zstd repeated patterns, and blocks noise.
 pub(crate) fn encode(values: &[i64]) -> Vec<u8> {
     let differences = || values.windows(2).map(|pair| pair[1] - pair[0]);
     let unit = common_divisor(differences());
@@ -123,15 +89,15 @@ pub(crate) fn encode(values: &[i64]) -> Vec<u8> {
         [values.len() as u64].iter().chain(header).for_each(|&number| put_varint(&mut bytes, number));
         [&bytes, body].concat()
     };
-    let (first, unit) = (zigzag(values.first().copied().unwrap_or(0)), unit as u64);
-    let plain = form(DELTAS, &[first, unit], &column.bytes);
+    let first = zigzag(values.first().copied().unwrap_or(0));
+    let plain = form(DELTAS, &[first, unit as u64], &column.bytes);
     if plain.len() < WORTH_COMPRESSING_BYTES {
         return plain;
     }
     let zstd = zstd::bulk::compress(&column.bytes, 1).ok();
-    let zstd = zstd.map(|body| form(ZSTD_DELTAS, &[first, unit, column.bytes.len() as u64], &body));
-    let pco = pco::standalone::simple_compress(values, &pco::ChunkConfig::default()).ok();
-    let others = zstd.into_iter().chain(pco.map(|body| form(PCO, &[], &body)));
+    let zstd = zstd.map(|body| form(ZSTD_DELTAS, &[first, unit as u64, column.bytes.len() as u64], &body));
+    let blocks = blocks::encode(values, unit).map(|body| form(BLOCKS, &[first, unit as u64], &body));
+    let others = zstd.into_iter().chain(blocks);
     others.fold(plain, |best, other| if other.len() < best.len() { other } else { best })
 }
 
@@ -140,42 +106,116 @@ pub(crate) fn decode(bytes: &[u8]) -> Result<Vec<i64>> {
 }
 
 /// Stops after `most` numbers.
-pub(crate) fn decode_first(mut bytes: &[u8], most: usize) -> Result<Vec<i64>> {
-    let tag = *bytes.split_off_first().ok_or(Fault::Damaged)?;
-    let count = Some(take_varint(&mut bytes)?).filter(|&count| count <= MAX_COUNT).ok_or(Fault::Damaged)? as usize;
-    let wanted = count.min(most);
-    if tag == PCO {
-        let mut values = vec![0; wanted];
-        let progress = pco::standalone::simple_decompress_into(bytes, &mut values).map_err(|_| Fault::Damaged)?;
-        return if progress.n_processed == wanted { Ok(values) } else { Err(Fault::Damaged) };
-    }
-    let (first, unit) = (unzigzag(take_varint(&mut bytes)?), take_varint(&mut bytes)? as i64);
-    match tag {
-        DELTAS => add_up(bytes, first, unit, count, wanted),
-        ZSTD_DELTAS => {
-            let len = (take_varint(&mut bytes)? as usize).min(count * 10);
-            let column = DECOMPRESSOR.with_borrow_mut(|zstd| zstd.decompress(bytes, len));
-            add_up(&column.map_err(|_| Fault::Damaged)?, first, unit, count, wanted)
-        }
-        _ => Err(Fault::Damaged),
+pub(crate) fn decode_first(bytes: &[u8], most: usize) -> Result<Vec<i64>> {
+    let integers = Integers::parse_first(bytes, most)?;
+    match integers.form {
+        Form::Decoded(values) => Ok(values),
+        _ => integers.get(0..integers.count.min(most)),
     }
 }
 
-/// The first `wanted` of the `count` values that a [`Column`] of differences leads to. Each plateau is filled at once.
-fn add_up(mut column: &[u8], mut value: i64, unit: i64, count: usize, wanted: usize) -> Result<Vec<i64>> {
-    let mut values = Vec::with_capacity(wanted);
-    while !column.is_empty() && values.len() < wanted {
-        let token = take_varint(&mut column)?;
-        if token & 1 == 1 {
-            values.resize(values.len().saturating_add((token >> 1) as usize).min(wanted), value);
-        } else {
-            value = value.wrapping_add(unzigzag(token >> 1).wrapping_mul(unit));
-            values.push(value);
+/// A stored sequence, of which any stretch can be read.
+pub(crate) struct Integers {
+    count: usize,
+    form: Form,
+}
+
+enum Form {
+    Deltas { first: i64, unit: i64, column: Vec<u8> },
+    Blocks(Blocks),
+    Decoded(Vec<i64>),
+}
+
+impl From<Vec<i64>> for Integers {
+    fn from(values: Vec<i64>) -> Self {
+        Self { count: values.len(), form: Form::Decoded(values) }
+    }
+}
+
+impl Integers {
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        Self::parse_first(bytes, usize::MAX)
+    }
+
+    /// It may lack the numbers after the first `most`.
+    fn parse_first(mut bytes: &[u8], most: usize) -> Result<Self> {
+        let tag = *bytes.split_off_first().ok_or(Fault::Damaged)?;
+        let count = Some(take_varint(&mut bytes)?).filter(|&count| count <= MAX_COUNT).ok_or(Fault::Damaged)? as usize;
+        let wanted = count.min(most);
+        if tag == PCO {
+            let mut values = vec![0; wanted];
+            let progress = pco::standalone::simple_decompress_into(bytes, &mut values).map_err(|_| Fault::Damaged)?;
+            return if progress.n_processed == wanted { Ok(values.into()) } else { Err(Fault::Damaged) };
+        }
+        let first = unzigzag(take_varint(&mut bytes)?);
+        let unit = take_varint(&mut bytes)? as i64;
+        let column = match tag {
+            BLOCKS => return Ok(Self { count, form: Form::Blocks(Blocks::parse(bytes, count, first, unit)?) }),
+            DELTAS => bytes.to_vec(),
+            ZSTD_DELTAS => {
+                let len = (take_varint(&mut bytes)? as usize).min(count * 10);
+                DECOMPRESSOR.with_borrow_mut(|zstd| zstd.decompress(bytes, len)).map_err(|_| Fault::Damaged)?
+            }
+            _ => return Err(Fault::Damaged),
+        };
+        if column.len() > SHORT_COLUMN_BYTES {
+            return add_up(&column, first, unit, count, 0..wanted).map(Self::from);
+        }
+        Ok(Self { count, form: Form::Deltas { first, unit, column } })
+    }
+
+    pub fn len(&self) -> usize {
+        self.count
+    }
+
+    /// About how much memory it takes.
+    pub fn size(&self) -> usize {
+        match &self.form {
+            Form::Deltas { column, .. } => column.len(),
+            Form::Blocks(blocks) => blocks.size(),
+            Form::Decoded(values) => values.len() * 8,
         }
     }
-    if wanted == count && !column.is_empty() {
+
+    /// Their value, if they are stored as all the same.
+    pub fn constant(&self) -> Option<i64> {
+        match &self.form {
+            Form::Deltas { first, column, .. } if column.is_empty() => Some(*first),
+            _ => None,
+        }
+    }
+
+    pub fn get(&self, range: Range<usize>) -> Result<Vec<i64>> {
+        match &self.form {
+            _ if range.is_empty() => Ok(Vec::new()),
+            _ if range.end > self.count => Err(Fault::Damaged),
+            Form::Deltas { first, unit, column } => add_up(column, *first, *unit, self.count, range),
+            Form::Blocks(blocks) => blocks.values(range),
+            Form::Decoded(values) => Ok(values[range].to_vec()),
+        }
+    }
+}
+
+/// The `wanted` of the `count` values that a [`Column`] of differences leads to. Each plateau is filled at once.
+fn add_up(mut column: &[u8], mut value: i64, unit: i64, count: usize, wanted: Range<usize>) -> Result<Vec<i64>> {
+    let mut values = Vec::with_capacity(wanted.len());
+    let mut passed = 0_usize;
+    while !column.is_empty() && passed < wanted.end {
+        let token = take_varint(&mut column)?;
+        if token & 1 == 1 {
+            passed = passed.saturating_add((token >> 1) as usize);
+            values.resize(passed.min(wanted.end).saturating_sub(wanted.start), value);
+        } else {
+            value = value.wrapping_add(unzigzag(token >> 1).wrapping_mul(unit));
+            passed += 1;
+            if passed > wanted.start {
+                values.push(value);
+            }
+        }
+    }
+    if wanted.end == count && !column.is_empty() {
         return Err(Fault::Damaged);
     }
-    values.resize(wanted, value);
+    values.resize(wanted.len(), value);
     Ok(values)
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use gpulore_model::time::MINUTE_MS;
 
-use crate::codec::integers::{put_varint, take_varint, unzigzag, zigzag};
+use crate::codec::varint::{put_varint, take_varint, unzigzag, zigzag};
 use crate::codec::{Sample, common_divisor};
 use crate::error::{Fault, Result};
 

@@ -1,18 +1,23 @@
 //! The lowest layer: samples in memory, what is summed up from them, and the byte forms of both. Nothing here knows
 //! of files.
 
+pub(crate) mod blocks;
 pub(crate) mod buffer;
 pub(crate) mod chunk;
 pub(crate) mod counter;
+pub(crate) mod entropy;
 pub(crate) mod extras;
+pub(crate) mod five_minutes;
 pub(crate) mod histogram;
 pub(crate) mod integers;
+pub(crate) mod lazy;
 pub(crate) mod lists;
 pub(crate) mod minutes;
 pub(crate) mod owner;
 pub(crate) mod presence;
 pub(crate) mod summary;
 pub(crate) mod time;
+pub(crate) mod varint;
 
 use gpulore_model::Timestamp;
 use gpulore_model::time::{HOUR_MS, stands_for_ms};

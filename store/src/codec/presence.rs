@@ -3,7 +3,7 @@
 use gpulore_model::Usage;
 use serde::{Deserialize, Serialize};
 
-use crate::codec::integers::{take_is_some, take_varint, unzigzag};
+use crate::codec::varint::{take_is_some, take_varint, unzigzag};
 use crate::error::{Fault, Result};
 
 /// Held, busy and idle milliseconds, and millijoules.

@@ -1,44 +1,134 @@
-//! One figure for a window: summaries for what lies inside it, samples only for its edges.
+//! One figure for a window: summaries for what lies inside it, and rollups and samples only for its edges.
 
 use std::collections::BTreeMap;
 
 use gpulore_model::time::{DAY_MS, HOUR_MS};
-use gpulore_model::{Aggregate, Detail, SeriesId, Timestamp};
+use gpulore_model::{Aggregate, Detail, Metric, SeriesId, Timestamp};
 
 use crate::codec::histogram::{Histogram, Rank};
+use crate::codec::lazy::{LazyChunk, Stamps};
+use crate::codec::minutes::Rollup;
 use crate::codec::summary::{Moments, Summary};
-use crate::codec::time::{Times, hours_in};
+use crate::codec::time::{Times, day_of, hour_of, hours_in, times_of};
 use crate::error::{Fault, Result};
 use crate::query::pieces::{HourlyPart, Piece, split_into_pieces, widen};
+use crate::query::rollups::HourRollups;
 use crate::segment::reader::{CacheKey, Reuse, Segments};
 use crate::segment::schema::Part;
 
 const PERCENTS: [u64; 3] = [50, 95, 99];
 
-#[derive(Default)]
+/// What has been counted so far, in the order of time.
 struct Tally {
+    metric: Metric,
+    detail: Detail,
     summary: Option<Summary>,
     histogram: Option<Histogram>,
     has_expired: bool,
-    hour_histograms: HourlyPart,
+    /// The slot to look in for the time of the maximum, where that came from a rollup.
+    max_within: Option<Times>,
+}
+
+impl Tally {
+    /// Returns whether `next` has a new maximum.
+    fn join(&mut self, next: Summary) -> bool {
+        let is_highest = self.summary.is_none_or(|so_far| next.max > so_far.max);
+        if is_highest {
+            self.max_within = None;
+        }
+        match &mut self.summary {
+            Some(so_far) => {
+                if let Some(histogram) = &mut self.histogram {
+                    histogram.add(so_far.last.value, so_far.last.stands(Some(next.first_at)));
+                }
+                so_far.extend(&next, self.metric);
+            }
+            None => self.summary = Some(next),
+        }
+        is_highest
+    }
+
+    fn join_samples(&mut self, chunk: &LazyChunk, times: &Times) -> Result<()> {
+        let samples = chunk.within(times)?;
+        if let Some(summary) = Summary::of(&samples, 0..samples.len(), self.metric) {
+            if let Some(histogram) = &mut self.histogram {
+                histogram.add_chunk(&samples, 0..samples.len());
+            }
+            self.join(summary);
+        }
+        Ok(())
+    }
+
+    fn join_constant(&mut self, stamps: &Stamps, times: &Times, value: i64) {
+        if let Some(summary) = summary_of(stamps, times, Rollup::of(value, stamps.weight(stamps.within(times)))) {
+            if let Some(histogram) = &mut self.histogram {
+                histogram.add(value, summary.moments.weight);
+            }
+            self.join(summary);
+        }
+    }
+
+    fn join_rollups(&mut self, stamps: &Stamps, rollups: &HourRollups) -> Result<()> {
+        let mut whole = Rollup::EMPTY;
+        let mut highest = None;
+        rollups.each(|slot, rollup| {
+            if rollup.max > whole.max {
+                highest = Some(slot);
+            }
+            whole.extend(rollup);
+        })?;
+        if summary_of(stamps, &rollups.times, whole).is_some_and(|summary| self.join(summary)) {
+            self.max_within = highest;
+        }
+        Ok(())
+    }
+}
+
+/// Of the samples in `times`, from their rollup. That has no spread, growth or first value, and no time of the
+/// maximum, so these are right only for a constant.
+fn summary_of(stamps: &Stamps, times: &Times, rollup: Rollup) -> Option<Summary> {
+    let range = stamps.within(times);
+    let last = range.clone().next_back()?;
+    let of_last = Moments::of(rollup.last, stamps.weight(last..last + 1));
+    Some(Summary {
+        count: range.len() as u64,
+        first_at: stamps.at(range.start),
+        first: rollup.min,
+        last: stamps.sample(last, rollup.last),
+        longest_interval: stamps.longest_interval(range.clone()),
+        min: rollup.min,
+        max: rollup.max,
+        max_at: stamps.at(range.start),
+        moments: Moments { weight: rollup.weight - of_last.weight, sum: rollup.sum - of_last.sum, squares: 0.0 },
+        increase: 0,
+        resets: 0,
+    })
 }
 
 pub(crate) fn aggregate(segments: &Segments, series: SeriesId, asked: &Times, detail: Detail) -> Result<Aggregate> {
     if asked.is_empty() {
         return Ok(Aggregate::default());
     }
-    let wants_percentiles = detail == Detail::Percentiles && !series.metric.is_counter();
-    // A question asks for a series' coverage first, and for its figures next.
-    segments.cached(CacheKey::Aggregate(series, asked.start, asked.end, wants_percentiles), Reuse::Again, || {
-        Ok((sum_up(segments, series, asked, wants_percentiles)?, size_of::<Aggregate>()))
+    // A question asks for a series' coverage first, and for its peak next. A counter's growth takes samples anyway.
+    let detail = if series.metric.is_counter() { Detail::Spread } else { detail.max(Detail::Peak) };
+    segments.cached(CacheKey::Aggregate(series, asked.start, asked.end, detail as u8), Reuse::Again, || {
+        Ok((sum_up(segments, series, asked, detail)?, size_of::<Aggregate>()))
     })
 }
 
-fn sum_up(segments: &Segments, series: SeriesId, asked: &Times, wants_percentiles: bool) -> Result<Aggregate> {
-    let (metric, times) = (series.metric, widen(segments, series.gpu.0, asked)?);
-    let mut tally = Tally { histogram: wants_percentiles.then(Histogram::default), ..Tally::default() };
+fn sum_up(segments: &Segments, series: SeriesId, asked: &Times, detail: Detail) -> Result<Aggregate> {
+    let metric = series.metric;
+    let times = widen(segments, series.gpu.0, asked)?;
+    let wants_percentiles = detail == Detail::Percentiles;
+    let histogram = wants_percentiles.then(Histogram::default);
+    let mut tally = Tally { metric, detail, summary: None, histogram, has_expired: false, max_within: None };
     for piece in split_into_pieces(segments, series, &times, true)? {
         segments.tolerate(series.gpu.0, piece.hours(), count_in(segments, &mut tally, series, &piece, &times))?;
+    }
+    if let (Some(slot), Some(summary)) = (&tally.max_within, &mut tally.summary) {
+        let samples = segments.lazy_chunk(series, hour_of(slot.start), Reuse::Again)?.within(slot)?;
+        let place = samples.values.iter().position(|&value| value == summary.max);
+        summary.max_at = samples.times.at[place.ok_or(Fault::Damaged)?];
     }
 
     let next_at = segments.next_at(series, times.end)?;
@@ -81,10 +171,12 @@ fn sum_up(segments: &Segments, series: SeriesId, asked: &Times, wants_percentile
         max: Some(bounded(f64::MAX)),
         max_at: Some(Timestamp(summary.max_at)),
         mean: Some(bounded(moments.mean())),
-        stddev: Some(if summary.min == summary.max {
-            0.0
-        } else {
-            metric.to_unit((moments.squares / moments.weight as f64).sqrt())
+        stddev: (detail >= Detail::Spread).then(|| {
+            if summary.min == summary.max {
+                0.0
+            } else {
+                metric.to_unit((moments.squares / moments.weight as f64).sqrt())
+            }
         }),
         percentiles,
         approximate,
@@ -108,32 +200,35 @@ fn count_in(segments: &Segments, tally: &mut Tally, series: SeriesId, piece: &Pi
             match histogram {
                 Some(histogram) if summary.min == summary.max => histogram.add(summary.min, summary.moments.weight),
                 Some(histogram) => {
-                    let read = || row.summaries.read(segments.rows(), Part::HourHistograms.of(metric));
-                    histogram.add_encoded(tally.hour_histograms.get(*hour, read)?.ok_or(Fault::Damaged)?)?;
+                    let part = HourlyPart::read(segments, series, day_of(*hour), &row.summaries, Part::HourHistograms)?;
+                    histogram.add_encoded(part.get(*hour).ok_or(Fault::Damaged)?)?;
                 }
                 None => {}
             }
             tally.has_expired |= expired;
             *summary
         }
-        Piece::Samples { hour } => {
-            let chunk = segments.chunk(series, *hour, Reuse::Again)?;
-            let range = chunk.between(times.start, times.end);
-            let Some(summary) = Summary::of(&chunk, range.clone(), metric) else { return Ok(()) };
-            histogram.into_iter().for_each(|histogram| histogram.add_chunk(&chunk, range.clone()));
-            summary
-        }
+        Piece::Samples { hour } => return count_in_edge(segments, tally, series, *hour, times),
     };
-    match &mut tally.summary {
-        Some(so_far) => {
-            if let Some(histogram) = &mut tally.histogram {
-                histogram.add(so_far.last.value, so_far.last.stands(Some(summary.first_at)));
-            }
-            so_far.extend(&summary, metric);
-        }
-        None => tally.summary = Some(summary),
-    }
+    tally.join(summary);
     Ok(())
+}
+
+/// Counts what `times` holds of an hour that it cuts, or that is open.
+fn count_in_edge(segments: &Segments, tally: &mut Tally, series: SeriesId, hour: i64, times: &Times) -> Result<()> {
+    let chunk = segments.lazy_chunk(series, hour, Reuse::Again)?;
+    if let Some(value) = chunk.values.constant() {
+        tally.join_constant(&chunk.stamps, times, value);
+        return Ok(());
+    }
+    if tally.detail < Detail::Spread
+        && let Some(rollups) = HourRollups::find_unless_open(segments, series, hour, times, HOUR_MS)?
+    {
+        tally.join_samples(&chunk, &(times.start..rollups.times.start))?;
+        tally.join_rollups(&chunk.stamps, &rollups)?;
+        return tally.join_samples(&chunk, &(rollups.times.end..times.end));
+    }
+    tally.join_samples(&chunk, times)
 }
 
 /// The histogram has found each percentile's bucket, so only the samples in those three need ordering.
@@ -145,18 +240,32 @@ fn exact_percentiles(
     ranks: &[Rank; 3],
 ) -> Result<Option<[i64; 3]>> {
     let mut weights = BTreeMap::<i64, i64>::new();
+    let meets = |min: i64, max: i64| ranks.iter().any(|rank| min <= *rank.values.end() && *rank.values.start() <= max);
     for piece in split_into_pieces(segments, series, times, false)? {
-        let meets =
-            |summary: &Summary, rank: &Rank| summary.min <= *rank.values.end() && *rank.values.start() <= summary.max;
-        if matches!(&piece, Piece::Hour { summary, .. } if !ranks.iter().any(|rank| meets(summary, rank))) {
-            continue;
-        }
         let hour = *piece.hours().start();
-        let chunk = segments.chunk(series, hour, Reuse::Once)?;
-        let after = segments.next_at(series, (hour + 1) * HOUR_MS)?;
-        for (sample, stands) in chunk.weighted(chunk.between(times.start, times.end), after) {
-            if ranks.iter().any(|rank| rank.values.contains(&sample.value)) {
-                *weights.entry(sample.value).or_default() += stands.min(times.end - sample.at);
+        let mut stretches = vec![times.clone()];
+        if let Piece::Hour { row, summary, .. } = &piece {
+            if !meets(summary.min, summary.max) {
+                continue;
+            }
+            if let Some(rollups) = HourRollups::find(segments, series, row, hour, &times_of(hour), HOUR_MS)? {
+                stretches.clear();
+                rollups.each(|slot, rollup| stretches.extend(meets(rollup.min, rollup.max).then_some(slot)))?;
+            }
+        }
+        let chunk = segments.lazy_chunk(series, hour, Reuse::Once)?;
+        let after = segments.next_at(series, times_of(hour).end)?;
+        for range in stretches.iter().map(|stretch| chunk.stamps.within(stretch)) {
+            let values = chunk.values.get(range.clone())?;
+            let mut end = range.start;
+            for plateau in values.chunk_by(|a, b| a == b) {
+                end += plateau.len();
+                if meets(plateau[0], plateau[0]) {
+                    let last = chunk.stamps.sample(end - 1, plateau[0]);
+                    let next_at = if end < chunk.stamps.len() { Some(chunk.stamps.at(end)) } else { after };
+                    *weights.entry(last.value).or_default() += chunk.stamps.weight(end - plateau.len()..end - 1)
+                        + last.stands(next_at).min(times.end - last.at);
+                }
             }
         }
     }

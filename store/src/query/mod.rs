@@ -8,6 +8,7 @@ pub(crate) mod moment;
 pub(crate) mod pieces;
 pub(crate) mod processes;
 pub(crate) mod ranking;
+mod rollups;
 pub(crate) mod snapshot;
 pub(crate) mod steps;
 pub(crate) mod totals;

@@ -7,9 +7,10 @@ use gpulore_model::SeriesId;
 use gpulore_model::time::DAY_MS;
 
 use crate::codec::summary::Summary;
-use crate::codec::time::{Times, day_of, hour_bit, hour_of, hours_in, hours_in_mask, hours_of_day, times_of};
+use crate::codec::time::{Times, hour_bit, hour_of, hours_in, hours_in_mask, hours_of_day, times_of};
 use crate::error::{Fault, Result};
-use crate::segment::reader::{Reuse, Segments};
+use crate::file::slabs::Bundle;
+use crate::segment::reader::{CacheKey, Reuse, Segments};
 use crate::segment::schema::{DayRow, Part, by_hour};
 
 pub(crate) enum Piece {
@@ -80,25 +81,28 @@ pub(crate) fn widen(segments: &Segments, gpu: u32, times: &Times) -> Result<Time
     Ok(start..edge(times.end - 1)?.map_or(times.end, |hour| hour.end))
 }
 
-/// Reads a part that holds bytes for each hour of a day once, however many of its hours are wanted in turn.
-#[derive(Default)]
+/// A part that holds bytes for each hour of a day.
 pub(crate) struct HourlyPart {
-    day: Option<i64>,
     bytes: Vec<u8>,
     places: [Range<usize>; 24],
 }
 
 impl HourlyPart {
-    pub fn get(&mut self, hour: i64, read: impl FnOnce() -> Result<Vec<u8>>) -> Result<Option<&[u8]>> {
-        let day = day_of(hour);
-        if self.day != Some(day) {
-            *self = Self { day: None, bytes: read()?, places: Default::default() };
-            for (hour, bytes) in by_hour(&self.bytes)? {
-                let start = bytes.as_ptr().addr() - self.bytes.as_ptr().addr();
-                self.places[usize::from(hour) % 24] = start..start + bytes.len();
+    /// Reads it once, however many of its hours are wanted.
+    pub fn read(segments: &Segments, series: SeriesId, day: i64, bundle: &Bundle, kind: Part) -> Result<Rc<Self>> {
+        segments.cached(CacheKey::Hourly(series, day, kind as u8), Reuse::Again, || {
+            let bytes = bundle.read(segments.rows(), kind.of(series.metric))?;
+            let mut places: [Range<usize>; 24] = Default::default();
+            for (hour, own) in by_hour(&bytes)? {
+                let start = own.as_ptr().addr() - bytes.as_ptr().addr();
+                places[usize::from(hour) % 24] = start..start + own.len();
             }
-            self.day = Some(day);
-        }
-        Ok(Some(&self.bytes[self.places[hour.rem_euclid(24) as usize].clone()]).filter(|bytes| !bytes.is_empty()))
+            let size = bytes.len() + size_of::<Self>();
+            Ok((Rc::new(Self { bytes, places }), size))
+        })
+    }
+
+    pub fn get(&self, hour: i64) -> Option<&[u8]> {
+        Some(&self.bytes[self.places[hour.rem_euclid(24) as usize].clone()]).filter(|bytes| !bytes.is_empty())
     }
 }

@@ -1,16 +1,17 @@
-//! A series in steps: from hours where a step holds whole ones, else from minutes, else from samples.
+//! A series in steps: from hours where a step holds whole ones, else from rollups, else from samples.
 
 use gpulore_model::time::{HOUR_MS, MINUTE_MS};
 use gpulore_model::{SeriesId, Step, Steps};
 
+use crate::codec::lazy::LazyChunk;
 use crate::codec::minutes::Rollup;
 use crate::codec::summary::Summary;
 use crate::codec::time::{Times, times_of};
 use crate::codec::{Sample, minutes};
-use crate::error::{Result, intact};
-use crate::query::pieces::{HourlyPart, Piece, split_into_pieces};
+use crate::error::Result;
+use crate::query::pieces::{Piece, split_into_pieces};
+use crate::query::rollups::HourRollups;
 use crate::segment::reader::{Reuse, Segments};
-use crate::segment::schema::Part;
 
 /// Steps that are filled in the order of time.
 pub(crate) struct Grid {
@@ -46,11 +47,16 @@ impl Grid {
     }
 
     #[inline]
-    pub fn add(&mut self, at: i64, rollup: Rollup) {
+    fn move_to(&mut self, at: i64) {
         if at >= self.current.1 {
             let index = self.index_of(at);
             self.current = (index, self.origin.saturating_add((index as i64 + 1).saturating_mul(self.step_ms)));
         }
+    }
+
+    #[inline]
+    pub fn add(&mut self, at: i64, rollup: Rollup) {
+        self.move_to(at);
         if let Some(step) = self.rollups.get_mut(self.current.0) {
             step.extend(rollup);
         }
@@ -61,6 +67,21 @@ impl Grid {
         let start = hour * HOUR_MS;
         let wanted = (times.start - start) / MINUTE_MS..(times.end - start) / MINUTE_MS;
         minutes::decode(bytes, wanted, |minute, rollup| self.add(start + minute * MINUTE_MS, rollup))
+    }
+
+    /// Adds the samples in `times`. The chunk's last weighs 0.
+    fn add_samples(&mut self, chunk: &LazyChunk, times: &Times) -> Result<()> {
+        let range = chunk.stamps.within(times);
+        let values = chunk.values.get(range.clone())?;
+        let mut first = range.start;
+        while first < range.end {
+            let at = chunk.stamps.at(first);
+            self.move_to(at);
+            let end = chunk.stamps.count_before(self.current.1).clamp(first + 1, range.end);
+            self.add(at, chunk.stamps.rollup(first, &values[first - range.start..end - range.start]));
+            first = end;
+        }
+        Ok(())
     }
 
     pub fn finish(self, to_unit: impl Fn(f64) -> f64) -> Vec<Option<Step>> {
@@ -83,10 +104,12 @@ fn weigh(grid: &mut Grid, waiting: Unweighted, next_at: Option<i64>) {
 }
 
 pub(crate) fn series_steps(segments: &Segments, series: SeriesId, steps: Steps) -> Result<Vec<Option<Step>>> {
-    let (mut grid, mut waiting, mut minutes) = (Grid::new(steps), None, HourlyPart::default());
+    let mut grid = Grid::new(steps);
+    let mut waiting = None;
     let times = grid.times.clone();
     for piece in split_into_pieces(segments, series, &times, false)? {
-        let (hour, mut reuse) = (*piece.hours().start(), Reuse::Again);
+        let hour = *piece.hours().start();
+        let mut reuse = Reuse::Again;
         if let Piece::Hour { row, summary, expired, .. } = &piece {
             let Summary { first_at, last, min, max, moments, .. } = *summary;
             weigh(&mut grid, waiting.take(), Some(first_at));
@@ -95,27 +118,31 @@ pub(crate) fn series_steps(segments: &Segments, series: SeriesId, steps: Steps) 
                 waiting = Some((first_at, last));
                 continue;
             }
-            let tag = Part::Minutes.of(series.metric);
-            if grid.has_whole_minutes() && row.minutes.has(tag) {
-                // Without them, the samples give the same answer.
-                if let Some(bytes) = intact(minutes.get(hour, || row.minutes.read(segments.rows(), tag)))?.flatten() {
-                    segments.tolerate(series.gpu.0, hour..=hour, grid.add_minutes(hour, bytes, &times_of(hour)))?;
-                    waiting = Some((last.at, last));
-                    continue;
-                }
+            if let Some(rollups) = HourRollups::find(segments, series, row, hour, &times_of(hour), grid.step_ms)? {
+                segments.tolerate(series.gpu.0, hour..=hour, rollups.each(|slot, own| grid.add(slot.start, own)))?;
+                waiting = Some((last.at, last));
+                continue;
             }
             reuse = Reuse::Once;
         }
-        let chunk = segments.chunk(series, hour, reuse)?;
-        let range = chunk.between(times.start, times.end);
+        let chunk = segments.lazy_chunk(series, hour, reuse)?;
+        let range = chunk.stamps.within(&times);
         if range.is_empty() {
             continue;
         }
-        weigh(&mut grid, waiting.take(), Some(chunk.times.at[range.start]));
-        for (sample, stands) in chunk.weighted(range.start..range.end - 1, None) {
-            grid.add(sample.at, Rollup::of(sample.value, stands));
+        weigh(&mut grid, waiting.take(), Some(chunk.stamps.at(range.start)));
+        match HourRollups::find_unless_open(segments, series, hour, &times, grid.step_ms)? {
+            Some(rollups) => {
+                grid.add_samples(&chunk, &(times.start..rollups.times.start))?;
+                segments.tolerate(series.gpu.0, hour..=hour, rollups.each(|slot, own| grid.add(slot.start, own)))?;
+                grid.add_samples(&chunk, &(rollups.times.end..times.end))?;
+            }
+            None => grid.add_samples(&chunk, &times)?,
         }
-        waiting = chunk.get(range.end - 1).map(|last| (last.at, last));
+        if range.end == chunk.stamps.len() {
+            let last = segments.last_of(series, hour, &chunk)?;
+            waiting = Some((last.at, last));
+        }
     }
     if let Some((_, last)) = waiting {
         weigh(&mut grid, waiting, segments.next_at(series, times.end.max(last.at + 1))?);

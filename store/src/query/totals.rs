@@ -1,7 +1,7 @@
 //! What each process did over many hours, summed without allocating for any one: there may be a million.
 
-use crate::codec::integers::{take_is_some, take_varint};
 use crate::codec::owner::{Member, Owner, ProcessKey};
+use crate::codec::varint::{take_is_some, take_varint};
 use crate::error::{Fault, Result};
 use crate::segment::reader::QuickMap;
 

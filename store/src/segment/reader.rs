@@ -4,7 +4,7 @@
 
 use std::any::Any;
 use std::cell::RefCell;
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::ops::RangeInclusive;
 use std::rc::Rc;
 
@@ -13,10 +13,12 @@ use gpulore_model::{GpuId, Metric, SeriesId};
 
 use crate::codec::buffer::{Buffer, Buffers, GpuHour};
 use crate::codec::chunk::{Arrival, Chunk, Neighbours, Timeline};
+use crate::codec::integers::Integers;
+use crate::codec::lazy::{LazyChunk, Stamps};
 use crate::codec::lists::Lists;
 use crate::codec::summary::{Span, Summary};
 use crate::codec::time::{ALL_TIMES, HOURS_PER_DAY, day_of, hour_bit, hour_of, hours_in, hours_of_day};
-use crate::codec::{REACH_HOURS, Sample, integers};
+use crate::codec::{REACH_HOURS, Sample};
 use crate::error::{Fault, Result, intact};
 use crate::file::rows::{Rows, Table};
 use crate::segment::schema::{DayHead, DayRow, HourRow, Part, by_hour, parse_period_key, period_key};
@@ -26,10 +28,6 @@ pub(crate) type QuickMap<K, V> = HashMap<K, V, foldhash::fast::RandomState>;
 
 /// Holds the edges of a question's window.
 const CACHE_BYTES: usize = 3 << 20;
-/// For a reader that keeps coming back for what was dropped, as an exporter does that steps through every series.
-/// It holds an hour of them for eight GPUs.
-const LARGE_CACHE_BYTES: usize = 12 << 20;
-const RELOADS_BEFORE_GROWING: usize = 400;
 
 pub(crate) type Days = Rc<Vec<(i64, Rc<DayRow>)>>;
 
@@ -41,21 +39,21 @@ pub(crate) enum CacheKey {
     Summaries(SeriesId, i64),
     Timeline(GpuHour, u8),
     Chunk(SeriesId, i64),
+    Stamps(GpuHour, u8),
+    LazyChunk(SeriesId, i64),
+    /// By its day and its kind of part.
+    Hourly(SeriesId, i64, u8),
     Lists(GpuHour),
     /// By its time, and whether it has SM shares.
     List(u32, i64, bool),
-    /// By the window's ends, and whether it has percentiles.
-    Aggregate(SeriesId, i64, i64, bool),
+    /// By the window's ends, and its detail.
+    Aggregate(SeriesId, i64, i64, u8),
 }
 
 #[derive(Default)]
 struct Cache {
     items: QuickMap<CacheKey, Box<dyn Any>>,
     bytes: usize,
-    dropped: HashSet<CacheKey>,
-    reloads: usize,
-    /// The latest timeline that was read for one use, since the next series or hour often has the same.
-    timeline: Option<(GpuHour, u8, Rc<Timeline>)>,
 }
 
 /// Whether samples are likely to be read again. Those of a window's edges are; those that it passes through are not.
@@ -135,14 +133,8 @@ impl<'a> Segments<'a> {
         let (item, bytes) = load()?;
         if reuse == Reuse::Again {
             let mut cache = self.cache.borrow_mut();
-            cache.reloads += usize::from(cache.dropped.remove(&key));
-            let is_large = cache.reloads >= RELOADS_BEFORE_GROWING;
-            if cache.bytes + bytes > if is_large { LARGE_CACHE_BYTES } else { CACHE_BYTES } {
-                let Cache { items, dropped, bytes, .. } = &mut *cache;
-                dropped.extend(
-                    items.drain().map(|(key, _)| key).filter(|key| !is_large && matches!(key, CacheKey::Chunk(..))),
-                );
-                *bytes = 0;
+            if cache.bytes + bytes > CACHE_BYTES {
+                *cache = Cache::default();
             }
             cache.bytes += bytes + 100;
             cache.items.insert(key, Box::new(item.clone()));
@@ -221,12 +213,17 @@ impl<'a> Segments<'a> {
     }
 
     /// Empty where there are no samples, and an error where they are damaged.
-    pub fn sealed_chunk(&self, series: SeriesId, hour: i64, reuse: Reuse) -> Result<Chunk> {
+    pub fn sealed_chunk(&self, series: SeriesId, hour: i64) -> Result<Chunk> {
+        let chunk = self.sealed_lazy_chunk(series, hour, Reuse::Once)?;
+        chunk.slice(0..chunk.stamps.len())
+    }
+
+    fn sealed_lazy_chunk(&self, series: SeriesId, hour: i64, reuse: Reuse) -> Result<LazyChunk> {
         let (gpu_hour, tag) = ((series.gpu.0, hour), Part::Values.of(series.metric));
         let row = match intact(self.hour_row(gpu_hour))?.flatten() {
             Some(row) if row.chunks.has(tag) => row,
             _ if self.sealed_summary(series, hour)?.is_none() || self.is_expired(gpu_hour)? => {
-                return Ok(Chunk::default());
+                return Ok(Chunk::default().into());
             }
             // An intact row that lacks a series was written without it.
             Some(_) => return Err(Fault::Lost),
@@ -234,21 +231,16 @@ impl<'a> Segments<'a> {
         };
         let bytes = row.chunks.read(self.rows(), tag)?;
         let (&number, values) = bytes.split_first().ok_or(Fault::Damaged)?;
-        let times = self.cached(CacheKey::Timeline(gpu_hour, number), reuse, || {
-            let latest = self.cache.borrow().timeline.clone().filter(|(at, own, _)| (*at, *own) == (gpu_hour, number));
-            let times = match latest {
-                Some((.., times)) => times,
-                None => Rc::new(Timeline::decode(&row.chunks.read(self.rows(), Part::Timeline.numbered(number))?)?),
-            };
-            self.cache.borrow_mut().timeline = Some((gpu_hour, number, times.clone()));
-            Ok((times.clone(), times.at.len() * 16))
+        let stamps = self.cached(CacheKey::Stamps(gpu_hour, number), reuse, || {
+            let stamps = Stamps::decode(&row.chunks.read(self.rows(), Part::Timeline.numbered(number))?)?;
+            let bytes = stamps.size();
+            Ok((stamps, bytes))
         })?;
-        let values = integers::decode(values)?;
-        if values.len() == times.at.len() { Ok(Chunk { times, values }) } else { Err(Fault::Damaged) }
+        LazyChunk::new(stamps, Integers::parse(values)?)
     }
 
     pub fn sealed_lists(&self, gpu_hour: GpuHour) -> Result<Lists> {
-        let counts = self.sealed_chunk(process_counts(gpu_hour.0), gpu_hour.1, Reuse::Once)?;
+        let counts = self.sealed_chunk(process_counts(gpu_hour.0), gpu_hour.1)?;
         if counts.len() == 0 {
             return Ok(Lists::default());
         }
@@ -269,7 +261,7 @@ impl<'a> Segments<'a> {
     /// An hour of a series. Damage is noted and reads as a gap.
     pub fn chunk(&self, series: SeriesId, hour: i64, reuse: Reuse) -> Result<Rc<Chunk>> {
         self.cached(CacheKey::Chunk(series, hour), reuse, || {
-            let sealed = self.sealed_chunk(series, hour, reuse);
+            let sealed = self.sealed_chunk(series, hour);
             let mut chunk = self.tolerate(series.gpu.0, hour..=hour, sealed)?.unwrap_or_default();
             if let Some(buffer) = self.buffer(series, hour)? {
                 let stored = chunk.len();
@@ -284,18 +276,38 @@ impl<'a> Segments<'a> {
         })
     }
 
+    /// The same, for reading a part of it.
+    pub fn lazy_chunk(&self, series: SeriesId, hour: i64, reuse: Reuse) -> Result<Rc<LazyChunk>> {
+        self.cached(CacheKey::LazyChunk(series, hour), reuse, || {
+            let chunk = match self.buffer(series, hour)? {
+                Some(_) => Rc::unwrap_or_clone(self.chunk(series, hour, Reuse::Once)?).into(),
+                None => {
+                    let sealed = self.sealed_lazy_chunk(series, hour, reuse);
+                    self.tolerate(series.gpu.0, hour..=hour, sealed)?.unwrap_or_else(|| Chunk::default().into())
+                }
+            };
+            let bytes = size_of::<LazyChunk>() + chunk.values.size();
+            Ok((Rc::new(chunk), bytes))
+        })
+    }
+
+    /// The last sample of an hour's chunk, which is not empty. A summary saves decoding it.
+    pub fn last_of(&self, series: SeriesId, hour: i64, chunk: &LazyChunk) -> Result<Sample> {
+        match (self.buffer(series, hour)?, self.sealed_summary(series, hour)?) {
+            (None, Some(summary)) => Ok(summary.last),
+            _ => chunk.sample(chunk.stamps.len() - 1),
+        }
+    }
+
     /// An equal timeline that is already in memory, or else this one. Open hours have no numbered ones to share.
     fn shared(&self, gpu: u32, hour: i64, times: Rc<Timeline>) -> Rc<Timeline> {
-        const FIRST_UNSTORED: u8 = 248;
+        const MOST_SHARED: u8 = 8;
         let known = |number| {
             self.cached(CacheKey::Timeline((gpu, hour), number), Reuse::Again, || {
                 Ok((times.clone(), times.at.len() * 16))
             })
         };
-        (FIRST_UNSTORED..=u8::MAX)
-            .filter_map(|number| known(number).ok())
-            .find(|known| *known == times)
-            .unwrap_or(times)
+        (0..MOST_SHARED).filter_map(|number| known(number).ok()).find(|known| *known == times).unwrap_or(times)
     }
 
     /// An hour of a GPU's process lists. Damage is noted and reads as a gap.
@@ -319,8 +331,8 @@ impl<'a> Segments<'a> {
                 (None, Some(summary)) if summary.first_at >= at => None,
                 (None, Some(summary)) if summary.last.at < at => Some(summary.last),
                 _ => {
-                    let chunk = self.chunk(series, hour, Reuse::Again)?;
-                    chunk.count_before(at).checked_sub(1).map(|index| chunk.sample(index))
+                    let chunk = self.lazy_chunk(series, hour, Reuse::Again)?;
+                    chunk.stamps.count_before(at).checked_sub(1).map(|index| chunk.sample(index)).transpose()?
                 }
             };
             if found.is_some() {
@@ -338,8 +350,9 @@ impl<'a> Segments<'a> {
                 (None, Some(summary)) if summary.last.at < at => None,
                 (None, Some(summary)) if summary.first_at >= at => Some((summary.first_at, summary.first)),
                 _ => {
-                    let chunk = self.chunk(series, hour, Reuse::Again)?;
-                    chunk.get(chunk.count_before(at)).map(|sample| (sample.at, sample.value))
+                    let chunk = self.lazy_chunk(series, hour, Reuse::Again)?;
+                    let index = Some(chunk.stamps.count_before(at)).filter(|&index| index < chunk.stamps.len());
+                    index.map(|index| chunk.sample(index)).transpose()?.map(|sample| (sample.at, sample.value))
                 }
             };
             if found.is_some() {

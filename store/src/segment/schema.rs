@@ -158,6 +158,7 @@ pub(crate) enum Part {
     OtherKeys,
     Header = HEADER_TAG as isize >> 8,
     SpareTimeline,
+    FiveMinutes = 32,
 }
 
 impl Part {

@@ -15,7 +15,7 @@ use crate::codec::histogram::Histogram;
 use crate::codec::lists::Lists;
 use crate::codec::summary::{Span, Summary};
 use crate::codec::time::{HOURS_PER_DAY, day_of, hour_bit, hours_of_day};
-use crate::codec::{minutes, to_bytes};
+use crate::codec::{five_minutes, minutes, to_bytes};
 use crate::error::{Result, intact};
 use crate::file::meta::Meta;
 use crate::file::rows::{Rows, Table, WriteTables};
@@ -112,20 +112,19 @@ pub(crate) fn store_hours(
 /// By metric and hour of the day.
 type DayParts = BTreeMap<u8, BTreeMap<u8, HourParts>>;
 
-/// An hour's summary, histogram and minutes. Either of the last two may be empty.
-type HourParts = [Vec<u8>; 3];
+/// An hour's summary, histogram, five-minute rollups and format 1's minutes. All but the first may be empty.
+type HourParts = [Vec<u8>; 4];
 
 fn summarize(parts: &mut DayParts, metric: Metric, hour: i64, chunk: &Chunk) {
     let Some(summary) = Summary::of(chunk, 0..chunk.len(), metric) else { return };
-    let mut bytes = [summary.encode(hour * HOUR_MS, metric.is_counter()), Vec::new(), Vec::new()];
+    let mut bytes = [summary.encode(hour * HOUR_MS, metric.is_counter()), Vec::new(), Vec::new(), Vec::new()];
     if !metric.is_counter() && summary.min < summary.max {
         let mut histogram = Histogram::default();
         histogram.add_chunk(chunk, 0..chunk.len());
         bytes[1] = histogram.encode();
     }
     if chunk.len() >= minutes::WORTHWHILE_SAMPLES {
-        let samples = chunk.weighted(0..chunk.len() - 1, None).chain([(summary.last, 0)]);
-        bytes[2] = minutes::encode(hour * HOUR_MS, samples).unwrap_or_default();
+        bytes[2] = five_minutes::encode(hour * HOUR_MS, chunk).unwrap_or_default();
     }
     parts.entry(metric.id()).or_default().insert((hour % HOURS_PER_DAY) as u8, bytes);
 }
@@ -188,7 +187,7 @@ impl Sealer<'_, '_> {
         arrival: Arrival,
     ) -> Result<Option<(Chunk, u64)>> {
         let series = SeriesId { gpu: GpuId(self.gpu), metric };
-        let mut chunk = intact(self.before.sealed_chunk(series, hour, Reuse::Once))?.unwrap_or_default();
+        let mut chunk = intact(self.before.sealed_chunk(series, hour))?.unwrap_or_default();
         let stored = chunk.len();
         buffers.iter().try_for_each(|buffer| buffer.chunk(metric).map(|new| chunk.append(new)))?;
         if let Some(kept) = chunk.admit(stored, self.before.sealed_neighbours(series, hour)?, arrival) {
@@ -253,7 +252,8 @@ impl Sealer<'_, '_> {
             summaries.extend((!is_counter).then(|| (Part::DayHistogram.numbered(metric), histogram.encode())));
             summaries.extend(hourly(0).map(|bytes| (Part::HourSummaries.numbered(metric), bytes)));
             summaries.extend(hourly(1).map(|bytes| (Part::HourHistograms.numbered(metric), bytes)));
-            minutes.extend(hourly(2).map(|bytes| (Part::Minutes.numbered(metric), bytes)));
+            minutes.extend(hourly(2).map(|bytes| (Part::FiveMinutes.numbered(metric), bytes)));
+            minutes.extend(hourly(3).map(|bytes| (Part::Minutes.numbered(metric), bytes)));
             spans.push(Span { first_at: summary.first_at, last_at: summary.last.at, interval: summary.last.interval });
         }
         // So that a question about all that was recorded still reaches the lost hours, and says that they are lost.
@@ -278,6 +278,7 @@ impl Sealer<'_, '_> {
         let sources = [
             (&row.summaries, Part::HourSummaries),
             (&row.summaries, Part::HourHistograms),
+            (&row.minutes, Part::FiveMinutes),
             (&row.minutes, Part::Minutes),
         ];
         for (index, (bundle, part)) in sources.into_iter().enumerate() {
@@ -300,7 +301,7 @@ impl Sealer<'_, '_> {
             found |= hour_bit(hour);
             for metric in Part::Values.numbers_in(&row.chunks).filter_map(Metric::from_id) {
                 if !parts.get(&metric.id()).is_some_and(|hours| hours.contains_key(&((hour % HOURS_PER_DAY) as u8))) {
-                    let chunk = self.before.sealed_chunk(SeriesId { gpu: GpuId(self.gpu), metric }, hour, Reuse::Once);
+                    let chunk = self.before.sealed_chunk(SeriesId { gpu: GpuId(self.gpu), metric }, hour);
                     summarize(parts, metric, hour, &intact(chunk)?.unwrap_or_default());
                 }
             }
@@ -311,7 +312,7 @@ impl Sealer<'_, '_> {
 
 fn whole_day(metric: Metric, day: i64, hours: &BTreeMap<u8, HourParts>) -> Result<Option<(Summary, Histogram)>> {
     let (mut whole, mut histogram) = (None::<Summary>, Histogram::default());
-    for (&hour, [summary, own_histogram, _]) in hours {
+    for (&hour, [summary, own_histogram, ..]) in hours {
         let summary = Summary::decode(summary, day * DAY_MS + i64::from(hour) * HOUR_MS)?;
         if own_histogram.is_empty() {
             histogram.add(summary.min, summary.moments.weight);

@@ -5,6 +5,7 @@ use proptest::test_runner::RngSeed;
 use super::*;
 use crate::codec::chunk::Timeline;
 use crate::codec::histogram::Histogram;
+use crate::codec::integers::Integers;
 use crate::codec::minutes::{self, Rollup};
 use crate::codec::{Sample, integers};
 
@@ -18,6 +19,15 @@ fn sequences() -> impl Strategy<Value = Vec<i64>> {
         vec((-5..500_i64, 1..200_usize), 0..20)
             .prop_map(|runs| runs.into_iter().flat_map(|(v, n)| vec![v; n]).collect()),
         (vec(0..70_000_i64, 1..40), 1..80_usize).prop_map(|(pattern, times)| pattern.repeat(times)),
+        // Noise whose width changes, up to and past the widest that blocks take.
+        vec((0..44_u32, 1..400_usize, any::<u64>()), 1..8).prop_map(|pieces| {
+            let piece = |(bits, count, seed): (u32, usize, u64)| {
+                let mut random = fastrand::Rng::with_seed(seed);
+                (0..count).map(move |_| random.i64(0..1 << bits))
+            };
+            pieces.into_iter().flat_map(piece).collect()
+        }),
+        vec(0..700_000_i64, 0..2000).prop_map(|growth| integers::accumulate(growth, 1 << 40)),
     ]
 }
 
@@ -33,6 +43,24 @@ proptest! {
     fn the_first_integers_can_be_read_alone(values in sequences(), most in 0..2500_usize) {
         let first = integers::decode_first(&integers::encode(&values), most).unwrap();
         prop_assert_eq!(first, &values[..most.min(values.len())]);
+    }
+
+    #[test]
+    fn any_stretches_of_integers_can_be_read_alone(values in sequences(), stretches in vec((0..2500_usize, 0..700_usize), 4)) {
+        let stored = Integers::parse(&integers::encode(&values)).unwrap();
+        for (start, len) in stretches {
+            let start = start % (values.len() + 1);
+            let range = start..values.len().min(start + len);
+            prop_assert_eq!(stored.get(range.clone()).unwrap(), &values[range]);
+        }
+    }
+
+    #[test]
+    fn no_wrong_byte_makes_reading_integers_panic(values in sequences(), place in 3..400_usize, byte: u8) {
+        let mut bytes = integers::encode(&values);
+        let place = place.min(bytes.len() - 1);
+        bytes[place] = byte;
+        prop_assert!(integers::decode(&bytes).ok().is_none_or(|found| found.len() == values.len()));
     }
 
     #[test]
@@ -72,6 +100,19 @@ fn more_differences_than_the_count_says_are_damage() {
     let mut bytes = integers::encode(&[1, 2, 4]);
     bytes[1] -= 1;
     assert!(integers::decode(&bytes).is_err());
+}
+
+#[test]
+fn noise_takes_little_more_than_its_entropy() {
+    let mut random = fastrand::Rng::with_seed(1);
+    // A flicker of one about a level has 1.58 bits, and a walk with steps of up to 5 W, in hundredths, has 9.97.
+    // The blocks' headers add 0.2.
+    let flicker: Vec<i64> = (0..3600).map(|_| random.i64(94..=96)).collect();
+    let walk = integers::accumulate((0..3600).map(|_| random.i64(-500..=500) * 10).collect(), 400_000);
+    for (values, entropy) in [(flicker, 1.58), (walk, 9.97)] {
+        let bits = integers::encode(&values).len() as f64 * 8.0 / 3600.0;
+        assert!((entropy..entropy * 1.02 + 0.2).contains(&bits), "{bits} bits for {entropy}");
+    }
 }
 
 #[test]

@@ -24,7 +24,11 @@ struct Scenario {
 
 fn scenario(seed: u64) -> Scenario {
     let mut random = fastrand::Rng::with_seed(seed);
-    let (times, mut rig, mut records) = (irregular_times(&mut random, 6000), Rig::new(), Vec::new());
+    // A recorder's samples are regular, and such hours are read without listing their times.
+    let is_regular = seed % 5 == 4;
+    let regular = (0..6000).map(|n| (T0 + 1_234_567 + n * 3 * SECOND_MS, 3 * SECOND_MS));
+    let times = if is_regular { regular.collect() } else { irregular_times(&mut random, 6000) };
+    let (mut rig, mut records) = (Rig::new(), Vec::new());
     let (mut points, mut energy, mut degrees) = (<[Vec<Point>; 4]>::default(), 900_000_000_000, -20);
     for &(at, interval) in &times {
         let is_reset = random.u16(..700) == 0 && energy > 1_000_000;
@@ -34,7 +38,7 @@ fn scenario(seed: u64) -> Scenario {
         let read: Vec<_> = METRICS
             .into_iter()
             .zip(values)
-            .filter(|(metric, _)| *metric == UTILIZATION || random.u8(..40) > 0)
+            .filter(|(metric, _)| *metric == UTILIZATION || is_regular || random.u8(..40) > 0)
             .collect();
         for &(metric, native) in &read {
             let own = &mut points[METRICS.iter().position(|&own| own == metric).unwrap()];
@@ -102,7 +106,12 @@ fn any_window_agrees_with_brute_force() {
         for window in std::iter::repeat_with(|| some_window(&mut random, &times)).take(25).chain([Window::ALL]) {
             for (metric, points) in METRICS.into_iter().zip(&points) {
                 let what = format!("seed {seed}, {metric:?}, {window:?}");
-                check_aggregate(&rig.aggregate(metric, window), metric, points, window, &what);
+                let whole = rig.aggregate(metric, window);
+                check_aggregate(&whole, metric, points, window, &what);
+                // A peak takes a shorter way, through rollups.
+                let peak = rig.reader().aggregates(&[series(metric)], window, Detail::Peak).unwrap().remove(0);
+                let Aggregate { stddev, percentiles, approximate, .. } = whole;
+                check_aggregate(&Aggregate { stddev, percentiles, approximate, ..peak }, metric, points, window, &what);
             }
         }
     }
@@ -114,9 +123,8 @@ fn any_steps_agree_with_brute_force() {
         let Scenario { rig, mut random, times, points } = scenario(seed);
         for _ in 0..25 {
             let window = some_window(&mut random, &times);
-            let step_ms = random
-                .choice([777, 15 * SECOND_MS, MINUTE_MS, 7 * MINUTE_MS, 90 * MINUTE_MS, HOUR_MS, DAY_MS])
-                .unwrap();
+            let minutes = [1, 5, 7, 30, 60, 90, 1440].map(|minutes| minutes * MINUTE_MS);
+            let step_ms = random.choice([&[777, 15 * SECOND_MS][..], &minutes].concat()).unwrap();
             let steps = if window.length_ms() / step_ms < 3000 {
                 Steps { window, step_ms }
             } else {

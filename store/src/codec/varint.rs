@@ -1,0 +1,44 @@
+//! Single numbers as bytes, in the forms that postcard uses.
+
+use crate::error::{Fault, Result};
+
+pub(crate) fn put_varint(bytes: &mut Vec<u8>, mut number: u64) {
+    while number >= 0x80 {
+        bytes.push(number as u8 | 0x80);
+        number >>= 7;
+    }
+    bytes.push(number as u8);
+}
+
+/// postcard reads the same form, but this is the inner loop of most questions.
+#[inline(always)]
+pub(crate) fn take_varint(bytes: &mut &[u8]) -> Result<u64> {
+    const LONGEST: usize = 10;
+    let mut number = 0;
+    for place in 0..LONGEST {
+        let Some(&byte) = bytes.get(place) else { break };
+        number |= u64::from(byte & 0x7f) << (7 * place);
+        if byte < 0x80 {
+            *bytes = &bytes[place + 1..];
+            return Ok(number);
+        }
+    }
+    Err(Fault::Damaged)
+}
+
+/// The byte that postcard puts before an optional value.
+#[inline(always)]
+pub(crate) fn take_is_some(bytes: &mut &[u8]) -> Result<bool> {
+    match bytes.split_off_first() {
+        Some(&tag @ (0 | 1)) => Ok(tag == 1),
+        _ => Err(Fault::Damaged),
+    }
+}
+
+pub(crate) fn zigzag(number: i64) -> u64 {
+    ((number << 1) ^ (number >> 63)) as u64
+}
+
+pub(crate) fn unzigzag(number: u64) -> i64 {
+    (number >> 1) as i64 ^ -((number & 1) as i64)
+}
