@@ -6,7 +6,7 @@ use crate::codec::chunk::Chunk;
 use crate::codec::common_divisor;
 use crate::codec::minutes::Rollup;
 use crate::codec::time::Times;
-use crate::codec::varint::{put_varint, take_varint, unzigzag, zigzag};
+use crate::codec::varint::{put_varint, take_uneven_varint, take_varint, unzigzag, zigzag};
 use crate::error::Result;
 
 pub(crate) const SLOT_MS: i64 = 5 * MINUTE_MS;
@@ -69,16 +69,16 @@ pub(crate) fn decode(mut bytes: &[u8], start: i64, wanted: &Times, mut visit: im
     let mut weight = 0;
     let present = (0..SLOTS).filter(|slot| absent >> slot & 1 == 0).map(|slot| start + slot * SLOT_MS);
     for at in present.take_while(|&at| at < wanted.end) {
-        let token = take_varint(&mut bytes)?;
+        let token = take_uneven_varint(&mut bytes)?;
         min += unzigzag(token >> FLAG_BITS) * unit;
         if token & HAS_NEW_WEIGHT != 0 {
             weight = take_varint(&mut bytes)? as i64 * weight_unit;
         }
         let mut rollup = Rollup::of(min, weight);
         if token & HAS_SPREAD != 0 {
-            rollup.max += take_varint(&mut bytes)? as i64 * unit;
-            rollup.last += take_varint(&mut bytes)? as i64 * unit;
-            rollup.sum += (take_varint(&mut bytes)? as i64 * unit * weight_unit) as f64;
+            rollup.max += take_uneven_varint(&mut bytes)? as i64 * unit;
+            rollup.last += take_uneven_varint(&mut bytes)? as i64 * unit;
+            rollup.sum += (take_uneven_varint(&mut bytes)? as i64 * unit * weight_unit) as f64;
         }
         if at >= wanted.start {
             visit(at, rollup);

@@ -1,13 +1,12 @@
 //! Sequences of integers as bytes.
 
-use std::cell::RefCell;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
 use crate::codec::blocks::{self, Blocks};
-use crate::codec::common_divisor;
 use crate::codec::varint::{put_varint, take_varint, unzigzag, zigzag};
+use crate::codec::{common_divisor, unpack_frame};
 use crate::error::{Fault, Result};
 
 /// Numbers of under 2^62, most of them small or 0, that are appended one by one. Zeros at the end take no bytes.
@@ -72,11 +71,6 @@ const SHORT_COLUMN_BYTES: usize = 1024;
 const WORTH_COMPRESSING_BYTES: usize = 96;
 /// Above the rows of any hour, and low enough that a wrong count cannot exhaust memory.
 const MAX_COUNT: u64 = 1 << 26;
-
-thread_local! {
-    // Making one takes longer than reading a chunk.
-    static DECOMPRESSOR: RefCell<zstd::bulk::Decompressor<'static>> = RefCell::default();
-}
 
 /// The smallest of three forms: deltas suit plateaus, zstd repeated patterns, and blocks noise.
 pub(crate) fn encode(values: &[i64]) -> Vec<u8> {
@@ -154,7 +148,7 @@ impl Integers {
             DELTAS => bytes.to_vec(),
             ZSTD_DELTAS => {
                 let len = (take_varint(&mut bytes)? as usize).min(count * 10);
-                DECOMPRESSOR.with_borrow_mut(|zstd| zstd.decompress(bytes, len)).map_err(|_| Fault::Damaged)?
+                unpack_frame(bytes, len)?
             }
             _ => return Err(Fault::Damaged),
         };

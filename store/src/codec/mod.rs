@@ -9,6 +9,7 @@ pub(crate) mod entropy;
 pub(crate) mod extras;
 pub(crate) mod five_minutes;
 pub(crate) mod histogram;
+pub(crate) mod hourly;
 pub(crate) mod integers;
 pub(crate) mod lazy;
 pub(crate) mod lists;
@@ -19,9 +20,13 @@ pub(crate) mod summary;
 pub(crate) mod time;
 pub(crate) mod varint;
 
+use std::cell::RefCell;
+
 use gpulore_model::Timestamp;
 use gpulore_model::time::{HOUR_MS, stands_for_ms};
 use serde::Serialize;
+
+use crate::error::{Fault, Result};
 
 /// The longest interval that a series may have.
 pub(crate) const MAX_INTERVAL_MS: i64 = HOUR_MS;
@@ -57,6 +62,18 @@ impl Sample {
 pub(crate) fn to_bytes(value: &impl Serialize) -> Vec<u8> {
     // Only a sequence of unknown length can fail, and no stored type has one.
     postcard::to_stdvec(value).unwrap_or_default()
+}
+
+/// What a zstd frame holds, which is at most `most_bytes`.
+fn unpack_frame(frame: &[u8], most_bytes: usize) -> Result<Vec<u8>> {
+    thread_local! {
+        // Making one takes longer than reading a chunk.
+        static DECOMPRESSOR: RefCell<zstd::bulk::Decompressor<'static>> = RefCell::default();
+    }
+    let len = zstd::zstd_safe::get_frame_content_size(frame).ok().flatten().ok_or(Fault::Damaged)?;
+    DECOMPRESSOR
+        .with_borrow_mut(|zstd| zstd.decompress(frame, most_bytes.min(len as usize)))
+        .map_err(|_| Fault::Damaged)
 }
 
 fn gcd(mut a: u64, mut b: u64) -> u64 {

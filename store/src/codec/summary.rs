@@ -101,6 +101,38 @@ impl Summary {
         Some(Self { moments: Moments { weight, sum: sum + first.value as f64 * weight as f64, squares }, ..summary })
     }
 
+    /// Of a gauge's values, from `first` on with one every interval. It is the same as [`Self::of`], in half the time.
+    pub fn of_regular(first: Sample, values: &[i64]) -> Option<Self> {
+        let (&last, weighted) = values.split_last()?;
+        let at = |index: usize| first.at + index as i64 * first.interval;
+        let mut min = last;
+        let mut max = last;
+        let mut sum = 0.0;
+        let mut squares = 0.0;
+        for &value in weighted {
+            min = min.min(value);
+            max = max.max(value);
+            let distance = (value - first.value) as f64;
+            sum += distance;
+            squares += distance * distance;
+        }
+        let weight = weighted.len() as i64 * first.interval;
+        let squares = (squares - sum * sum / weighted.len().max(1) as f64).max(0.0) * first.interval as f64;
+        Some(Self {
+            count: values.len() as u64,
+            first_at: first.at,
+            first: first.value,
+            last: Sample { at: at(weighted.len()), value: last, ..first },
+            longest_interval: first.interval,
+            min,
+            max,
+            max_at: at(values.iter().position(|&value| value == max)?),
+            moments: Moments { weight, sum: sum * first.interval as f64 + first.value as f64 * weight as f64, squares },
+            increase: 0,
+            resets: 0,
+        })
+    }
+
     fn grow(&mut self, growth: Growth) {
         self.increase = self.increase.saturating_add(growth.increase);
         self.resets += u64::from(growth.is_reset);
@@ -110,7 +142,9 @@ impl Summary {
     pub fn extend(&mut self, next: &Self, metric: Metric) {
         self.moments.add(Moments::of(self.last.value, self.last.stands(Some(next.first_at))));
         self.moments.add(next.moments);
-        self.grow(growth(metric, self.last.value, next.first, next.first_at - self.last.at));
+        if metric.is_counter() {
+            self.grow(growth(metric, self.last.value, next.first, next.first_at - self.last.at));
+        }
         self.increase = self.increase.saturating_add(next.increase);
         self.resets += next.resets;
         if next.max > self.max {

@@ -26,6 +26,19 @@ pub(crate) fn take_varint(bytes: &mut &[u8]) -> Result<u64> {
     Err(Fault::Damaged)
 }
 
+/// The same, and quicker where one number's length says little of the next one's.
+#[inline(always)]
+pub(crate) fn take_uneven_varint(bytes: &mut &[u8]) -> Result<u64> {
+    let word = bytes.first_chunk().map_or(u32::MAX, |&word| u32::from_le_bytes(word));
+    let ends = !word & 0x8080_8080;
+    if ends == 0 {
+        return take_varint(bytes);
+    }
+    *bytes = &bytes[ends.trailing_zeros() as usize / 8 + 1..];
+    let word = word & (ends ^ (ends - 1));
+    Ok(u64::from((word & 0x7f) | (word >> 1 & 0x3f80) | (word >> 2 & 0x1f_c000) | (word >> 3 & 0xfe0_0000)))
+}
+
 /// The byte that postcard puts before an optional value.
 #[inline(always)]
 pub(crate) fn take_is_some(bytes: &mut &[u8]) -> Result<bool> {

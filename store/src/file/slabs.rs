@@ -1,6 +1,7 @@
 //! Byte strings of any length, packed end to end into values that fill one page each.
 //!
-//! redb rounds a large value up to a power of two, and leaves pages half empty between values of mixed sizes.
+//! redb rounds a large value up to a power of two, and leaves pages half empty between values of mixed sizes. A commit's
+//! last slab is seldom full, so the next commit's samples begin with one that is just short enough to share its page.
 
 use std::ops::Range;
 
@@ -14,6 +15,10 @@ use crate::file::{CHECKSUM_BYTES, checksummed, verified};
 /// A 4 KiB page, less redb's 12 bytes, the 9 of the key and the 2 of the count of live bytes.
 const SLAB_BYTES: u64 = 4073;
 const LIVE_COUNT_BYTES: usize = 2;
+/// Set in the count of a slab that lacks its first bytes, and not its last.
+const STARTS_LATE: u16 = 1 << 15;
+/// What a second slab in a page takes besides its bytes: its key, its count, and where redb finds it.
+const SECOND_SLAB_BYTES: u64 = 19;
 pub(crate) const HEADER_TAG: u16 = 13 << 8;
 /// How a header begins. The length of its part follows, in 16 bits.
 const HEADER_MARK: [u8; 4] = *b"\xb7glh";
@@ -74,7 +79,10 @@ impl Bundle {
             let mut bytes = Vec::new();
             for slab in [slab, slab + 1] {
                 let key = bundle_at(0, Vec::new()).key(slab);
-                rows.with_value(Table::Slabs, &key, &mut |value| bytes.extend(&value[LIVE_COUNT_BYTES..]))?;
+                rows.with_value(Table::Slabs, &key, &mut |value| {
+                    let (skipped, data) = contents_of(value);
+                    bytes.extend(std::iter::repeat_n(&0, skipped).chain(data));
+                })?;
             }
             for (at, start) in bytes.windows(HEADER_MARK.len() + size_of::<u16>()).enumerate().take(SLAB_BYTES as usize)
             {
@@ -153,7 +161,8 @@ impl Bundle {
         for (slab, within) in slabs_of(range.start, range.end - range.start) {
             let mut whole = false;
             rows.with_value(Table::Slabs, &self.key(slab), &mut |value| {
-                let piece = value.get(LIVE_COUNT_BYTES..).and_then(|data| data.get(within.clone()));
+                let (skipped, data) = contents_of(value);
+                let piece = within.start.checked_sub(skipped).and_then(|start| data.get(start..start + within.len()));
                 whole = piece.map(|piece| bytes.extend_from_slice(piece)).is_some();
             })?;
             if !whole {
@@ -169,8 +178,10 @@ impl Bundle {
             let (key, mut value) = (self.key(slab), Vec::new());
             tables.with_value(Table::Slabs, &key, &mut |stored| value = stored.to_vec())?;
             let Some(live) = value.first_chunk_mut() else { continue };
-            *live = u16::from_le_bytes(*live).saturating_sub(within.len() as u16).to_le_bytes();
-            if *live == [0, 0] {
+            let flag = u16::from_le_bytes(*live) & STARTS_LATE;
+            let left = (u16::from_le_bytes(*live) - flag).saturating_sub(within.len() as u16);
+            *live = (left | flag).to_le_bytes();
+            if left == 0 {
                 tables.remove(Table::Slabs, &key)?;
             } else {
                 tables.put_bare(Table::Slabs, &key, &value)?;
@@ -192,6 +203,13 @@ impl Bundle {
         place[5..].copy_from_slice(&offset.to_be_bytes());
         place
     }
+}
+
+/// How many of its first bytes a slab lacks, and those that it has.
+fn contents_of(value: &[u8]) -> (usize, &[u8]) {
+    let Some((&live, data)) = value.split_first_chunk() else { return (0, &[]) };
+    let starts_late = u16::from_le_bytes(live) & STARTS_LATE != 0;
+    (if starts_late { (SLAB_BYTES as usize).saturating_sub(data.len()) } else { 0 }, data)
 }
 
 /// Each slab that holds some of the `len` bytes at `start`, and where in it.
@@ -222,6 +240,18 @@ impl Packer {
         }
         let (len, tail) = &mut self.tails[stream as usize];
         let mut bundle = Bundle { commit: self.commit, stream, offset: *len, parts: Vec::new() };
+        let mut skipped = 0;
+        if matches!(stream, Stream::Raw) && *len == 0 {
+            let taken = length_before(tables.rows(), &bundle.key(0))?.map_or(0, |before| before + SECOND_SLAB_BYTES);
+            let own: u64 = parts.iter().map(|(_, payload)| payload.len() as u64).sum();
+            // Only a slab that is filled to its end can start late.
+            if taken < SLAB_BYTES && taken + own >= SLAB_BYTES {
+                *len = taken;
+                bundle.offset = taken;
+                skipped = taken as usize;
+                tail.resize(skipped, 0);
+            }
+        }
         for (tag, payload) in parts {
             tail.extend(checksummed(&bundle.place(*len), payload));
             bundle.parts.push((*tag, (payload.len() + CHECKSUM_BYTES) as u32));
@@ -230,7 +260,8 @@ impl Packer {
         let full = tail.chunks_exact(SLAB_BYTES as usize);
         let rest = full.remainder().to_vec();
         for (slab, data) in (bundle.offset / SLAB_BYTES..).zip(full) {
-            put_slab(tables, &bundle.key(slab), data)?;
+            let skipped = std::mem::take(&mut skipped);
+            put_slab(tables, &bundle.key(slab), &data[skipped..], skipped > 0)?;
         }
         *tail = rest;
         Ok(bundle)
@@ -264,6 +295,7 @@ impl Packer {
                     tables,
                     &Bundle { commit: self.commit, stream, ..Bundle::default() }.key(len / SLAB_BYTES),
                     tail,
+                    false,
                 )?;
             }
         }
@@ -271,6 +303,16 @@ impl Packer {
     }
 }
 
-fn put_slab(tables: &mut WriteTables, key: &[u8], data: &[u8]) -> Result<()> {
-    tables.put_bare(Table::Slabs, key, &[&(data.len() as u16).to_le_bytes(), data].concat())
+/// How many bytes the slab before `key` holds.
+fn length_before(rows: &dyn Rows, key: &SlabKey) -> Result<Option<u64>> {
+    let mut length = None;
+    if let [Some(before), _] = rows.around(Table::Slabs, key)? {
+        rows.with_value(Table::Slabs, &before.key, &mut |value| length = Some(contents_of(value).1.len() as u64))?;
+    }
+    Ok(length)
+}
+
+fn put_slab(tables: &mut WriteTables, key: &[u8], data: &[u8], starts_late: bool) -> Result<()> {
+    let live = data.len() as u16 | if starts_late { STARTS_LATE } else { 0 };
+    tables.put_bare(Table::Slabs, key, &[&live.to_le_bytes(), data].concat())
 }

@@ -11,7 +11,7 @@ use crate::codec::minutes::Rollup;
 use crate::codec::summary::{Moments, Summary};
 use crate::codec::time::{Times, day_of, hour_of, hours_in, times_of};
 use crate::error::{Fault, Result};
-use crate::query::pieces::{HourlyPart, Piece, split_into_pieces, widen};
+use crate::query::pieces::{Piece, split_into_pieces, widen};
 use crate::query::rollups::HourRollups;
 use crate::segment::reader::{CacheKey, Reuse, Segments};
 use crate::segment::schema::Part;
@@ -49,11 +49,24 @@ impl Tally {
     }
 
     fn join_samples(&mut self, chunk: &LazyChunk, times: &Times) -> Result<()> {
-        let samples = chunk.within(times)?;
-        if let Some(summary) = Summary::of(&samples, 0..samples.len(), self.metric) {
-            if let Some(histogram) = &mut self.histogram {
-                histogram.add_chunk(&samples, 0..samples.len());
+        let range = chunk.stamps.within(times);
+        let summary = if matches!(chunk.stamps, Stamps::Regular { .. }) && !self.metric.is_counter() {
+            let values = chunk.values.get(range.clone())?;
+            let first = values.first().map(|&value| chunk.stamps.sample(range.start, value));
+            let summary = first.and_then(|first| Summary::of_regular(first, &values));
+            if let (Some(histogram), Some(summary)) = (&mut self.histogram, &summary) {
+                histogram.add_regular(&values, summary);
             }
+            summary
+        } else {
+            let samples = chunk.slice(range)?;
+            let summary = Summary::of(&samples, 0..samples.len(), self.metric);
+            if let (Some(histogram), Some(summary)) = (&mut self.histogram, &summary) {
+                histogram.add_chunk(&samples, summary);
+            }
+            summary
+        };
+        if let Some(summary) = summary {
             self.join(summary);
         }
         Ok(())
@@ -186,12 +199,12 @@ fn sum_up(segments: &Segments, series: SeriesId, asked: &Times, detail: Detail) 
 }
 
 fn count_in(segments: &Segments, tally: &mut Tally, series: SeriesId, piece: &Piece, times: &Times) -> Result<()> {
-    let (metric, histogram) = (series.metric, tally.histogram.as_mut());
+    let histogram = tally.histogram.as_mut();
     let summary = match piece {
         Piece::Day { day, row } => {
-            let summary = segments.day_summary(metric, *day, row)?;
+            let summary = segments.day_summary(series, *day, row)?;
             if let Some(histogram) = histogram {
-                histogram.add_encoded(&row.summaries.read(segments.rows(), Part::DayHistogram.of(metric))?)?;
+                histogram.add_histogram(&*segments.day_histogram(series, *day, row)?);
             }
             tally.has_expired |= row.expired != 0;
             summary
@@ -200,7 +213,7 @@ fn count_in(segments: &Segments, tally: &mut Tally, series: SeriesId, piece: &Pi
             match histogram {
                 Some(histogram) if summary.min == summary.max => histogram.add(summary.min, summary.moments.weight),
                 Some(histogram) => {
-                    let part = HourlyPart::read(segments, series, day_of(*hour), &row.summaries, Part::HourHistograms)?;
+                    let part = segments.hourly(series, day_of(*hour), &row.summaries, Part::HourHistograms)?;
                     histogram.add_encoded(part.get(*hour).ok_or(Fault::Damaged)?)?;
                 }
                 None => {}

@@ -153,7 +153,7 @@ fn list_span(segments: &Segments, gpu: u32, piece: Option<&Piece>) -> Result<Opt
         None => None,
         Some(Piece::Hour { summary, .. }) => Some(*summary),
         Some(piece @ Piece::Day { day, row }) => {
-            segments.tolerate(gpu, piece.hours(), segments.day_summary(series.metric, *day, row))?
+            segments.tolerate(gpu, piece.hours(), segments.day_summary(series, *day, row))?
         }
         Some(Piece::Samples { hour }) => {
             let chunk = segments.chunk(series, *hour, Reuse::Again)?;

@@ -1,7 +1,7 @@
 //! A window of a series, cut into the coarsest pieces that will do.
 
-use std::ops::{Range, RangeInclusive};
-use std::rc::Rc;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use gpulore_model::SeriesId;
 use gpulore_model::time::DAY_MS;
@@ -9,15 +9,14 @@ use gpulore_model::time::DAY_MS;
 use crate::codec::summary::Summary;
 use crate::codec::time::{Times, hour_bit, hour_of, hours_in, hours_in_mask, hours_of_day, times_of};
 use crate::error::{Fault, Result};
-use crate::file::slabs::Bundle;
-use crate::segment::reader::{CacheKey, Reuse, Segments};
-use crate::segment::schema::{DayRow, Part, by_hour};
+use crate::segment::reader::Segments;
+use crate::segment::schema::{DayRow, Part};
 
 pub(crate) enum Piece {
     /// A day that lies wholly in the window.
-    Day { day: i64, row: Rc<DayRow> },
+    Day { day: i64, row: Arc<DayRow> },
     /// A sealed hour whose samples all lie in the window, or one that has expired and so cannot be cut.
-    Hour { hour: i64, row: Rc<DayRow>, summary: Summary, expired: bool },
+    Hour { hour: i64, row: Arc<DayRow>, summary: Summary, expired: bool },
     /// An hour that is open, or that the window cuts.
     Samples { hour: i64 },
 }
@@ -57,7 +56,8 @@ pub(crate) fn split_into_pieces(
             pieces.push(Piece::Day { day: *day, row: row.clone() });
             continue;
         }
-        let summaries = segments.summaries(series, *day, row, if is_inside { Reuse::Once } else { Reuse::Again })?;
+        let summaries = segments.summaries(series, *day, row)?;
+        pieces.reserve(summaries.len());
         for &(hour, summary) in summaries.iter().filter(|(hour, _)| hours.contains(hour) && !open.contains(hour)) {
             let expired = row.expired & hour_bit(hour) != 0;
             if expired || times.contains(&summary.first_at) && times.contains(&summary.last.at) {
@@ -79,30 +79,4 @@ pub(crate) fn widen(segments: &Segments, gpu: u32, times: &Times) -> Result<Time
     let edge = |at: i64| Ok::<_, Fault>(segments.is_expired((gpu, hour_of(at)))?.then(|| times_of(hour_of(at))));
     let start = edge(times.start)?.map_or(times.start, |hour| hour.start);
     Ok(start..edge(times.end - 1)?.map_or(times.end, |hour| hour.end))
-}
-
-/// A part that holds bytes for each hour of a day.
-pub(crate) struct HourlyPart {
-    bytes: Vec<u8>,
-    places: [Range<usize>; 24],
-}
-
-impl HourlyPart {
-    /// Reads it once, however many of its hours are wanted.
-    pub fn read(segments: &Segments, series: SeriesId, day: i64, bundle: &Bundle, kind: Part) -> Result<Rc<Self>> {
-        segments.cached(CacheKey::Hourly(series, day, kind as u8), Reuse::Again, || {
-            let bytes = bundle.read(segments.rows(), kind.of(series.metric))?;
-            let mut places: [Range<usize>; 24] = Default::default();
-            for (hour, own) in by_hour(&bytes)? {
-                let start = own.as_ptr().addr() - bytes.as_ptr().addr();
-                places[usize::from(hour) % 24] = start..start + own.len();
-            }
-            let size = bytes.len() + size_of::<Self>();
-            Ok((Rc::new(Self { bytes, places }), size))
-        })
-    }
-
-    pub fn get(&self, hour: i64) -> Option<&[u8]> {
-        Some(&self.bytes[self.places[hour.rem_euclid(24) as usize].clone()]).filter(|bytes| !bytes.is_empty())
-    }
 }

@@ -1,22 +1,22 @@
 //! The rollups inside a sealed hour: of five minutes, or of one where format 1 stored it.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use gpulore_model::SeriesId;
-use gpulore_model::time::MINUTE_MS;
+use gpulore_model::time::{HOUR_MS, MINUTE_MS};
 
+use crate::codec::hourly::Hourly;
 use crate::codec::minutes::Rollup;
 use crate::codec::time::{Times, day_of, overlap, times_of};
 use crate::codec::{five_minutes, minutes};
 use crate::error::{Result, intact};
-use crate::query::pieces::HourlyPart;
 use crate::segment::reader::Segments;
 use crate::segment::schema::{DayRow, Part};
 
 const LEVELS: [(Part, i64); 2] = [(Part::FiveMinutes, five_minutes::SLOT_MS), (Part::Minutes, MINUTE_MS)];
 
 pub(crate) struct HourRollups {
-    part: Rc<HourlyPart>,
+    part: Arc<Hourly>,
     hour: i64,
     slot_ms: i64,
     /// The whole slots among the times that were asked for. Not empty.
@@ -36,11 +36,15 @@ impl HourRollups {
     ) -> Result<Option<Self>> {
         let Times { start, end } = overlap(times, &times_of(hour));
         for (kind, slot_ms) in LEVELS {
-            let times = (start + slot_ms - 1) / slot_ms * slot_ms..end / slot_ms * slot_ms;
+            let times = if end - start == HOUR_MS {
+                start..end
+            } else {
+                (start + slot_ms - 1) / slot_ms * slot_ms..end / slot_ms * slot_ms
+            };
             if step_ms % slot_ms == 0
                 && !times.is_empty()
                 && row.minutes.has(kind.of(series.metric))
-                && let Some(part) = intact(HourlyPart::read(segments, series, day_of(hour), &row.minutes, kind))?
+                && let Some(part) = intact(segments.hourly(series, day_of(hour), &row.minutes, kind))?
                 && part.get(hour).is_some()
             {
                 return Ok(Some(Self { part, hour, slot_ms, times }));

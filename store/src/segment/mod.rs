@@ -1,6 +1,7 @@
 //! The middle layer. A segment is one GPU's hour. It is a buffer in the head while it is open, and is then sealed into
 //! chunks, summaries and a ledger in the main file. Here segments are written, read, expired and salvaged.
 
+pub(crate) mod cache;
 pub(crate) mod charges;
 pub(crate) mod copy;
 pub(crate) mod events;

@@ -3,16 +3,19 @@
 //! What cannot be read is noted as damage and reads as a gap, so that the rest still answers.
 
 use std::any::Any;
-use std::cell::RefCell;
-use std::collections::{BTreeSet, HashMap};
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use gpulore_model::time::{DAY_MS, HOUR_MS};
 use gpulore_model::{GpuId, Metric, SeriesId};
 
 use crate::codec::buffer::{Buffer, Buffers, GpuHour};
 use crate::codec::chunk::{Arrival, Chunk, Neighbours, Timeline};
+use crate::codec::histogram::Histogram;
+use crate::codec::hourly::Hourly;
 use crate::codec::integers::Integers;
 use crate::codec::lazy::{LazyChunk, Stamps};
 use crate::codec::lists::Lists;
@@ -21,40 +24,13 @@ use crate::codec::time::{ALL_TIMES, HOURS_PER_DAY, day_of, hour_bit, hour_of, ho
 use crate::codec::{REACH_HOURS, Sample};
 use crate::error::{Fault, Result, intact};
 use crate::file::rows::{Rows, Table};
-use crate::segment::schema::{DayHead, DayRow, HourRow, Part, by_hour, parse_period_key, period_key};
+use crate::file::slabs::Bundle;
+use crate::segment::cache::{Cache, SummaryCache};
+pub(crate) use crate::segment::cache::{CacheKey, QuickMap};
+use crate::segment::schema::{DayHead, DayRow, HourRow, Part, parse_period_key, period_key};
 
-/// For the maps that a question looks into a hundred thousand times.
-pub(crate) type QuickMap<K, V> = HashMap<K, V, foldhash::fast::RandomState>;
-
-/// Holds the edges of a question's window.
-const CACHE_BYTES: usize = 3 << 20;
-
-pub(crate) type Days = Rc<Vec<(i64, Rc<DayRow>)>>;
-
-#[derive(PartialEq, Eq, Hash)]
-pub(crate) enum CacheKey {
-    Day(u32, i64),
-    Days(u32, i64, i64),
-    Hour(GpuHour),
-    Summaries(SeriesId, i64),
-    Timeline(GpuHour, u8),
-    Chunk(SeriesId, i64),
-    Stamps(GpuHour, u8),
-    LazyChunk(SeriesId, i64),
-    /// By its day and its kind of part.
-    Hourly(SeriesId, i64, u8),
-    Lists(GpuHour),
-    /// By its time, and whether it has SM shares.
-    List(u32, i64, bool),
-    /// By the window's ends, and its detail.
-    Aggregate(SeriesId, i64, i64, u8),
-}
-
-#[derive(Default)]
-struct Cache {
-    items: QuickMap<CacheKey, Box<dyn Any>>,
-    bytes: usize,
-}
+pub(crate) type Days = Arc<Vec<(i64, Arc<DayRow>)>>;
+pub(crate) type HourSummaries = Arc<Vec<(i64, Summary)>>;
 
 /// Whether samples are likely to be read again. Those of a window's edges are; those that it passes through are not.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -66,7 +42,10 @@ pub(crate) enum Reuse {
 pub(crate) struct Segments<'a> {
     rows: Box<dyn Rows + 'a>,
     pub open: Buffers,
-    cache: RefCell<Cache>,
+    cache: RefCell<Cache<dyn Any>>,
+    summaries: Arc<SummaryCache>,
+    /// How often damage has been passed over.
+    faults: Cell<u64>,
     pub damage: RefCell<BTreeSet<Damage>>,
 }
 
@@ -83,7 +62,19 @@ pub(crate) struct Damage {
 
 impl<'a> Segments<'a> {
     pub fn new(rows: impl Rows + 'a, open: Buffers) -> Self {
-        Self { rows: Box::new(rows), open, cache: RefCell::default(), damage: RefCell::default() }
+        Self::sharing(rows, open, Arc::default())
+    }
+
+    /// `summaries` must be of the same commit as `rows`.
+    pub fn sharing(rows: impl Rows + 'a, open: Buffers, summaries: Arc<SummaryCache>) -> Self {
+        Self {
+            rows: Box::new(rows),
+            open,
+            cache: RefCell::default(),
+            summaries,
+            faults: Cell::default(),
+            damage: RefCell::default(),
+        }
     }
 
     pub fn rows(&self) -> &dyn Rows {
@@ -100,6 +91,7 @@ impl<'a> Segments<'a> {
         let is_lost = matches!(result, Err(Fault::Lost));
         let found = intact(result)?;
         if found.is_none() {
+            self.faults.update(|faults| faults + 1);
             self.damage.borrow_mut().insert(Damage {
                 gpu: gpu.into(),
                 first_hour: *hours.start(),
@@ -127,44 +119,56 @@ impl<'a> Segments<'a> {
         reuse: Reuse,
         load: impl FnOnce() -> Result<(T, usize)>,
     ) -> Result<T> {
-        if let Some(found) = self.cache.borrow().items.get(&key).and_then(|item| item.downcast_ref::<T>()) {
+        if let Some(found) = self.cache.borrow().get(&key).and_then(|item| item.downcast_ref::<T>()) {
             return Ok(found.clone());
         }
         let (item, bytes) = load()?;
         if reuse == Reuse::Again {
-            let mut cache = self.cache.borrow_mut();
-            if cache.bytes + bytes > CACHE_BYTES {
-                *cache = Cache::default();
-            }
-            cache.bytes += bytes + 100;
-            cache.items.insert(key, Box::new(item.clone()));
+            self.cache.borrow_mut().insert(key, Box::new(item.clone()), bytes);
         }
         Ok(item)
     }
 
-    pub fn day(&self, gpu: u32, day: i64) -> Result<Option<Rc<DayRow>>> {
-        self.cached(CacheKey::Day(gpu, day), Reuse::Again, || {
+    /// For what depends on sealed rows alone. What met damage is not kept, since every question has to note that.
+    fn cached_for_all<T: Clone + Send + 'static>(
+        &self,
+        key: CacheKey,
+        load: impl FnOnce() -> Result<(T, usize)>,
+    ) -> Result<T> {
+        if let Some(found) = self.summaries.lock().get(&key).and_then(|item| item.downcast_ref::<T>()) {
+            return Ok(found.clone());
+        }
+        let faults = self.faults.get();
+        let (item, bytes) = load()?;
+        if self.faults.get() == faults {
+            self.summaries.lock().insert(key, Box::new(item.clone()), bytes);
+        }
+        Ok(item)
+    }
+
+    pub fn day(&self, gpu: u32, day: i64) -> Result<Option<Arc<DayRow>>> {
+        self.cached_for_all(CacheKey::Day(gpu, day), || {
             let row = if day < 0 { Ok(None) } else { self.rows().get(Table::Days, &period_key(gpu, day)) };
-            Ok((self.tolerate(gpu, hours_of_day(day), row)?.flatten().map(Rc::new), 2000))
+            Ok(sized_day(self.tolerate(gpu, hours_of_day(day), row)?.flatten()))
         })
     }
 
     /// The stored days that touch `hours`.
     pub fn days(&self, gpu: u32, hours: RangeInclusive<i64>) -> Result<Days> {
         let (first, last) = (day_of(*hours.start()), day_of(*hours.end()));
-        self.cached(CacheKey::Days(gpu, first, last), Reuse::Again, || {
+        self.cached_for_all(CacheKey::Days(gpu, first, last), || {
             let mut days = Vec::new();
             for row in self.rows().scan(Table::Days, &period_key(gpu, first), Some(&period_key(gpu, last + 1))) {
                 let row = row?;
                 let day = parse_period_key(&row.key).ok().filter(|_| row.value.is_some()).ok_or(Fault::Damaged);
                 let day = day.and_then(|(_, day)| {
-                    let load = || Ok((Some(Rc::new(row.decode::<DayRow>()?)), 2000));
-                    Ok((day, self.cached(CacheKey::Day(gpu, day), Reuse::Again, load)?.ok_or(Fault::Damaged)?))
+                    let load = || Ok(sized_day(Some(row.decode()?)));
+                    Ok((day, self.cached_for_all(CacheKey::Day(gpu, day), load)?.ok_or(Fault::Damaged)?))
                 });
                 days.extend(self.tolerate(gpu, hours.clone(), day)?);
             }
-            let bytes = days.len() * size_of::<(i64, Rc<DayRow>)>();
-            Ok((Rc::new(days), bytes))
+            let bytes = days.len() * size_of::<(i64, Arc<DayRow>)>();
+            Ok((Arc::new(days), bytes))
         })
     }
 
@@ -173,29 +177,55 @@ impl<'a> Segments<'a> {
     }
 
     /// The sealed hours of one day of a series, in order.
-    pub fn summaries(&self, series: SeriesId, day: i64, row: &DayRow, reuse: Reuse) -> Result<Rc<Vec<(i64, Summary)>>> {
+    pub fn summaries(&self, series: SeriesId, day: i64, row: &DayRow) -> Result<HourSummaries> {
         let tag = Part::HourSummaries.of(series.metric);
-        self.cached(CacheKey::Summaries(series, day), reuse, || {
-            let decode = |(hour, bytes): (u8, &[u8])| {
-                let hour = day * HOURS_PER_DAY + i64::from(hour);
-                Ok((hour, Summary::decode(bytes, hour * HOUR_MS)?))
-            };
-            let read = || by_hour(&row.summaries.read(self.rows(), tag)?)?.into_iter().map(decode).collect();
-            let hours = if row.summaries.has(tag) { read() } else { Ok(Vec::new()) };
-            let hours: Vec<_> = self.tolerate(series.gpu.0, hours_of_day(day), hours)?.unwrap_or_default();
+        self.cached_for_all(CacheKey::Part(series, day, Part::HourSummaries as u8), || {
+            let mut hours = Vec::new();
+            if row.summaries.has(tag) {
+                let read = || {
+                    let mut hours = Vec::with_capacity(row.hours.count_ones() as usize);
+                    for (hour, bytes) in Hourly::decode(row.summaries.read(self.rows(), tag)?)?.hours() {
+                        let hour = day * HOURS_PER_DAY + i64::from(hour);
+                        hours.push((hour, Summary::decode(bytes, hour * HOUR_MS)?));
+                    }
+                    Ok(hours)
+                };
+                hours = self.tolerate(series.gpu.0, hours_of_day(day), read())?.unwrap_or_default();
+            }
             let bytes = hours.capacity() * size_of::<(i64, Summary)>();
-            Ok((Rc::new(hours), bytes))
+            Ok((Arc::new(hours), bytes))
         })
     }
 
-    pub fn day_summary(&self, metric: Metric, day: i64, row: &DayRow) -> Result<Summary> {
-        Summary::decode(&row.summaries.read(self.rows(), Part::DaySummary.of(metric))?, day * DAY_MS)
+    pub fn day_summary(&self, series: SeriesId, day: i64, row: &DayRow) -> Result<Summary> {
+        self.cached_for_all(CacheKey::Part(series, day, Part::DaySummary as u8), || {
+            let bytes = row.summaries.read(self.rows(), Part::DaySummary.of(series.metric))?;
+            Ok((Summary::decode(&bytes, day * DAY_MS)?, size_of::<Summary>()))
+        })
+    }
+
+    pub fn day_histogram(&self, series: SeriesId, day: i64, row: &DayRow) -> Result<Arc<Histogram>> {
+        self.cached_for_all(CacheKey::Part(series, day, Part::DayHistogram as u8), || {
+            let mut histogram = Histogram::default();
+            histogram.add_encoded(&row.summaries.read(self.rows(), Part::DayHistogram.of(series.metric))?)?;
+            let bytes = histogram.size();
+            Ok((Arc::new(histogram), bytes))
+        })
+    }
+
+    /// The histograms or rollups of each hour of a day, which `bundle` is of.
+    pub fn hourly(&self, series: SeriesId, day: i64, bundle: &Bundle, kind: Part) -> Result<Arc<Hourly>> {
+        self.cached_for_all(CacheKey::Part(series, day, kind as u8), || {
+            let part = Hourly::decode(bundle.read(self.rows(), kind.of(series.metric))?)?;
+            let bytes = part.size();
+            Ok((Arc::new(part), bytes))
+        })
     }
 
     pub fn sealed_summary(&self, series: SeriesId, hour: i64) -> Result<Option<Summary>> {
         let day = self.day(series.gpu.0, day_of(hour))?.filter(|day| day.hours & hour_bit(hour) != 0);
         let Some(day) = day else { return Ok(None) };
-        let summaries = self.summaries(series, day_of(hour), &day, Reuse::Again)?;
+        let summaries = self.summaries(series, day_of(hour), &day)?;
         Ok(summaries.iter().find(|(own, _)| *own == hour).map(|(_, summary)| *summary))
     }
 
@@ -206,9 +236,9 @@ impl<'a> Segments<'a> {
         Ok(Neighbours { before: nearest(-1)?.map(|found| found.last), after: nearest(1)?.map(|found| found.first_at) })
     }
 
-    pub fn hour_row(&self, (gpu, hour): GpuHour) -> Result<Option<Rc<HourRow>>> {
-        self.cached(CacheKey::Hour((gpu, hour)), Reuse::Again, || {
-            Ok((self.rows().get(Table::Hours, &period_key(gpu, hour))?.map(Rc::new), 500))
+    pub fn hour_row(&self, (gpu, hour): GpuHour) -> Result<Option<Arc<HourRow>>> {
+        self.cached_for_all(CacheKey::Hour((gpu, hour)), || {
+            Ok((self.rows().get(Table::Hours, &period_key(gpu, hour))?.map(Arc::new), 500))
         })
     }
 
@@ -368,17 +398,21 @@ impl<'a> Segments<'a> {
 
     /// From a GPU's first sample to its last.
     pub fn span(&self, gpu: u32) -> Result<Option<Span>> {
-        let [before, first] = self.rows().around(Table::Days, &period_key(gpu, 0))?;
-        let [last, after] = self.rows().around(Table::Days, &period_key(gpu + 1, 0))?;
-        let mut spans: Vec<Span> =
-            self.open.range((gpu, 0)..(gpu + 1, 0)).filter_map(|(_, buffer)| buffer.span()).collect();
-        let ends = [&first, &last].into_iter().flatten();
-        if ends.clone().chain(&before).chain(&after).any(|row| row.value.is_none()) {
-            spans.extend(self.days(gpu, hours_in(&ALL_TIMES))?.iter().map(|(_, day)| day.span));
-        }
-        let own = ends.filter(|row| parse_period_key(&row.key).is_ok_and(|(own, _)| own == gpu));
-        spans.extend(own.filter_map(|row| row.decode::<DayHead>().ok()).map(|day| day.span));
-        Ok(Span::over(spans.into_iter()))
+        let sealed = self.cached_for_all(CacheKey::Spans(gpu), || {
+            let [before, first] = self.rows().around(Table::Days, &period_key(gpu, 0))?;
+            let [last, after] = self.rows().around(Table::Days, &period_key(gpu + 1, 0))?;
+            let mut spans = Vec::new();
+            let ends = [&first, &last].into_iter().flatten();
+            if ends.clone().chain(&before).chain(&after).any(|row| row.value.is_none()) {
+                spans.extend(self.days(gpu, hours_in(&ALL_TIMES))?.iter().map(|(_, day)| day.span));
+            }
+            let own = ends.filter(|row| parse_period_key(&row.key).is_ok_and(|(own, _)| own == gpu));
+            spans.extend(own.filter_map(|row| row.decode::<DayHead>().ok()).map(|day| day.span));
+            let bytes = size_of_val(&spans[..]);
+            Ok((spans, bytes))
+        })?;
+        let open: Vec<Span> = self.open.range((gpu, 0)..(gpu + 1, 0)).filter_map(|(_, buffer)| buffer.span()).collect();
+        Ok(Span::over(open.into_iter().chain(sealed)))
     }
 
     /// The open hours of a GPU among `hours`.
@@ -386,6 +420,12 @@ impl<'a> Segments<'a> {
         let open = self.open.range((gpu, *hours.start())..).map(|(key, _)| *key);
         open.take_while(move |&key| key <= (gpu, *hours.end())).map(|(_, hour)| hour)
     }
+}
+
+/// With about how much memory it takes.
+fn sized_day(row: Option<DayRow>) -> (Option<Arc<DayRow>>, usize) {
+    let parts = row.as_ref().map_or(0, |row| row.summaries.tags().count() + row.minutes.tags().count());
+    (row.map(Arc::new), size_of::<DayRow>() + 8 * parts)
 }
 
 pub(crate) fn process_counts(gpu: u32) -> SeriesId {

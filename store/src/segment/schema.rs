@@ -203,8 +203,3 @@ pub(crate) fn listed_key(key: ProcessKey) -> [u8; LISTED_KEY_BYTES] {
 pub(crate) fn parse_listed_key([a, b, c, d, incarnation @ ..]: [u8; LISTED_KEY_BYTES]) -> ProcessKey {
     (u32::from_be_bytes([a, b, c, d]), u64::from_be_bytes(incarnation))
 }
-
-/// The byte strings in a part that has one for each of some hours, by their number in the day.
-pub(crate) fn by_hour(bytes: &[u8]) -> Result<Vec<(u8, &[u8])>> {
-    Ok(postcard::from_bytes(bytes)?)
-}

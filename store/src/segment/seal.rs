@@ -12,6 +12,7 @@ use crate::codec::buffer::{Buffer, Buffers, GpuHour};
 use crate::codec::chunk::{Arrival, Chunk};
 use crate::codec::extras::Extras;
 use crate::codec::histogram::Histogram;
+use crate::codec::hourly::Hourly;
 use crate::codec::lists::Lists;
 use crate::codec::summary::{Span, Summary};
 use crate::codec::time::{HOURS_PER_DAY, day_of, hour_bit, hours_of_day};
@@ -23,7 +24,7 @@ use crate::file::slabs::{Packer, Stream};
 use crate::segment::ledgers;
 use crate::segment::raw::{HourHeader, RawParts};
 use crate::segment::reader::{Reuse, Segments, process_counts, series_of};
-use crate::segment::schema::{DayRow, HourRow, Part, ProcessRow, by_hour, period_key};
+use crate::segment::schema::{DayRow, HourRow, Part, ProcessRow, period_key};
 
 /// Where samples come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -120,7 +121,7 @@ fn summarize(parts: &mut DayParts, metric: Metric, hour: i64, chunk: &Chunk) {
     let mut bytes = [summary.encode(hour * HOUR_MS, metric.is_counter()), Vec::new(), Vec::new(), Vec::new()];
     if !metric.is_counter() && summary.min < summary.max {
         let mut histogram = Histogram::default();
-        histogram.add_chunk(chunk, 0..chunk.len());
+        histogram.add_chunk(chunk, &summary);
         bytes[1] = histogram.encode();
     }
     if chunk.len() >= minutes::WORTHWHILE_SAMPLES {
@@ -159,6 +160,7 @@ impl Sealer<'_, '_> {
         if chunks.is_empty() {
             return Ok(None);
         }
+        let mut stored_at = self.stored_at;
         let mut is_imported = self.origin == Origin::Import;
         if let Some(old) = intact(self.before.hour_row((self.gpu, hour)))?.flatten() {
             for metric in Part::Values.numbers_in(&old.chunks) {
@@ -167,15 +169,15 @@ impl Sealer<'_, '_> {
                 }
             }
             old.chunks.free(self.tables)?;
+            // Else a log that touches an old recorded hour would have the cap take newer ones first.
+            if is_imported && !old.is_imported() {
+                stored_at = old.stored_at;
+            }
             is_imported &= old.is_imported();
         }
         let mut extras = Extras::default();
         extras.set(HourRow::IMPORTED_TAG, is_imported.then_some(()));
-        chunks.store(
-            self.tables,
-            self.packer,
-            HourHeader { gpu: self.gpu, hour, stored_at: self.stored_at, extras },
-        )?;
+        chunks.store(self.tables, self.packer, HourHeader { gpu: self.gpu, hour, stored_at, extras })?;
         Ok(Some(added))
     }
 
@@ -241,17 +243,11 @@ impl Sealer<'_, '_> {
             let known = Metric::from_id(metric).unwrap_or(Metric::GpuUtilization);
             let Some((summary, histogram)) = whole_day(known, day, hours)? else { continue };
             let is_counter = known.is_counter();
-            let hourly = |part: usize| {
-                let present =
-                    hours.iter().map(|(hour, parts)| (hour, &parts[part])).filter(|(_, bytes)| !bytes.is_empty());
-                Some(present.collect::<Vec<_>>())
-                    .filter(|present| !present.is_empty())
-                    .map(|present| to_bytes(&present))
-            };
+            let hourly = |part: usize| Hourly::encode(hours.iter().map(|(&hour, parts)| (hour, &parts[part][..])));
             summaries.push((Part::DaySummary.numbered(metric), summary.encode(day * DAY_MS, is_counter)));
             summaries.extend((!is_counter).then(|| (Part::DayHistogram.numbered(metric), histogram.encode())));
             summaries.extend(hourly(0).map(|bytes| (Part::HourSummaries.numbered(metric), bytes)));
-            summaries.extend(hourly(1).map(|bytes| (Part::HourHistograms.numbered(metric), bytes)));
+            summaries.extend(hourly(1).map(|bytes| (Part::HourHistograms.numbered(metric), Hourly::compress(bytes))));
             minutes.extend(hourly(2).map(|bytes| (Part::FiveMinutes.numbered(metric), bytes)));
             minutes.extend(hourly(3).map(|bytes| (Part::Minutes.numbered(metric), bytes)));
             spans.push(Span { first_at: summary.first_at, last_at: summary.last.at, interval: summary.last.interval });
@@ -283,7 +279,7 @@ impl Sealer<'_, '_> {
         ];
         for (index, (bundle, part)) in sources.into_iter().enumerate() {
             if bundle.has(part.numbered(metric)) {
-                for (hour, bytes) in by_hour(&bundle.read(self.before.rows(), part.numbered(metric))?)? {
+                for (hour, bytes) in Hourly::decode(bundle.read(self.before.rows(), part.numbered(metric))?)?.hours() {
                     stored.entry(hour).or_default()[index] = bytes.to_vec();
                 }
             }
