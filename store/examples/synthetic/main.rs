@@ -93,8 +93,11 @@ fn other_readings(
 
 /// What it reports every ten seconds.
 fn slow_readings(capped_ms: i64) -> Vec<(Metric, i64)> {
-    let errors =
-        Metric::OF_GPUS.iter().filter(|metric| metric.is_counter() && ![Energy, ThrottlePowerCap].contains(metric));
+    // By name, so that this builds against an earlier release too, and both record the same.
+    let throttles = [ThrottleSwThermal, ThrottleHwThermal, ThrottlePowerBrake];
+    let ecc = [EccCorrected, EccUncorrected, EccCorrectedLifetime, EccUncorrectedLifetime];
+    let faults = [RemappedCorrectable, RemappedUncorrectable, PcieReplays, NvlinkErrors];
+    let errors = throttles.into_iter().chain(ecc).chain(faults);
     let links = [
         (PcieGeneration, 5),
         (PcieGenerationMax, 5),
@@ -105,7 +108,7 @@ fn slow_readings(capped_ms: i64) -> Vec<(Metric, i64)> {
     ];
     let others =
         [(SmClockMax, 1980), (ThrottlePowerCap, capped_ms), (RemapPending, 0), (RemapFailed, 0), (FanSpeed, 60)];
-    errors.map(|&metric| (metric, 0)).chain(links).chain(others).collect()
+    errors.map(|metric| (metric, 0)).chain(links).chain(others).collect()
 }
 
 fn process(number: i64, script: &str) -> Arc<Process> {
