@@ -19,7 +19,6 @@ const PREDICTOR_BITS: u32 = 3;
 const MOST_TABLES: usize = 1 << (u8::BITS - PREDICTOR_BITS);
 /// Within this range, no prediction misses by more than the entropy coder takes.
 const WIDEST_RANGE: i64 = (entropy::LIMIT / 16) as i64;
-const COST_OF_A_BIT: u64 = 1 << (f32::MANTISSA_DIGITS - 1);
 
 struct Predictor {
     quarters: [i64; 2],
@@ -53,38 +52,30 @@ struct Prediction {
     noise_class: usize,
 }
 
-fn misses(values: &[i64], quarters: [i64; 2], level: i64) -> impl Iterator<Item = i64> {
+fn misses(values: &[i64], quarters: [i64; 2], level: i64) -> impl Iterator<Item = u64> {
     let mut predictor = Predictor::new(quarters);
     values.iter().map(move |value| {
         let miss = value - level - predictor.next();
         predictor.observe(value - level);
-        miss
+        zigzag(miss)
     })
-}
-
-/// Roughly the logarithm of a miss, which is what the bits of a float are.
-fn cost(miss: i64) -> u64 {
-    u64::from(((2 * miss.abs() + 1) as f32).to_bits() - 1_f32.to_bits())
 }
 
 fn predict(values: &[i64]) -> Prediction {
     let median = *values.to_vec().select_nth_unstable(values.len() / 2).1;
     let level_for = |[a, b]: [i64; 2]| if a + b == 4 { values[0] } else { median };
-    let costs = PREDICTORS.map(|quarters| {
-        let misses = misses(values, quarters, level_for(quarters));
-        misses.map(cost).sum::<u64>()
+    let bits = PREDICTORS.map(|quarters| {
+        let mut counts = Counts::NONE;
+        counts.add(misses(values, quarters, level_for(quarters)));
+        counts.bits()
     });
-    let predictor = (0..PREDICTORS.len()).min_by_key(|&predictor| costs[predictor]).unwrap_or(0);
+    let predictor = (0..PREDICTORS.len()).min_by_key(|&predictor| bits[predictor] as u32).unwrap_or(0);
     let level = level_for(PREDICTORS[predictor]);
-    // In half bits for quiet blocks, where a table that fits matters most.
-    let half_bits = (2 * costs[predictor] / values.len() as u64 / COST_OF_A_BIT) as usize;
-    let noise_class = half_bits.min(3 + half_bits / 2);
-    Prediction {
-        predictor,
-        level,
-        misses: misses(values, PREDICTORS[predictor], level).map(zigzag).collect(),
-        noise_class: noise_class.min(MOST_TABLES - 1),
-    }
+    let misses: Vec<u64> = misses(values, PREDICTORS[predictor], level).collect();
+    // By the mean width of a miss, in half bits for quiet blocks, where a table that fits matters most.
+    let half_bits = 2 * misses.iter().map(|miss| (miss + 1).ilog2() as usize).sum::<usize>() / misses.len();
+    let noise_class = half_bits.min(3 + half_bits / 2).min(MOST_TABLES - 1);
+    Prediction { predictor, level, misses, noise_class }
 }
 
 /// The bytes of `values`, each as its distance from the first in units, unless they lie too far apart.
@@ -104,7 +95,10 @@ pub(crate) fn encode(values: &[i64], unit: i64) -> Option<Vec<u8>> {
     let mut tables = Vec::new();
     for &class in &classes {
         let mut counts = Counts::NONE;
-        blocks.iter().filter(|block| block.noise_class == class).for_each(|block| counts.add(&block.misses));
+        blocks
+            .iter()
+            .filter(|block| block.noise_class == class)
+            .for_each(|block| counts.add(block.misses.iter().copied()));
         let table = counts.to_table();
         put_sized(&mut bytes, &table);
         tables.push(Table::parse(&table).ok()?);

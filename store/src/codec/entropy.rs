@@ -32,10 +32,21 @@ pub(crate) struct Counts([u32; SYMBOLS]);
 impl Counts {
     pub const NONE: Self = Self([0; SYMBOLS]);
 
-    pub fn add(&mut self, numbers: &[u64]) {
-        for &number in numbers {
+    #[inline]
+    pub fn add(&mut self, numbers: impl Iterator<Item = u64>) {
+        for number in numbers {
             self.0[symbol_of(number).0] += 1;
         }
+    }
+
+    /// How many bits the numbers would take with a table of their own.
+    pub fn bits(&self) -> f32 {
+        let total = self.0.iter().sum::<u32>() as f32;
+        let used = self.0.iter().enumerate().filter(|&(_, &count)| count > 0);
+        used.map(|(symbol, &count)| {
+            count as f32 * ((total / count as f32).log2() + (symbol / 2).saturating_sub(1) as f32)
+        })
+        .sum()
     }
 
     /// The bytes of a [`Table`]: four bits for each symbol, up to the last that occurs.
