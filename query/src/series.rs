@@ -127,6 +127,10 @@ pub(crate) fn column(series: &Series, number: impl Fn(&Step) -> Number) -> Vec<O
 
 /// Each filled step's mean, at its middle.
 pub(crate) fn mean_points(series: &Series, steps: Steps) -> Vec<(Timestamp, f64)> {
-    let middle = |index| steps.span(index).start + steps.span(index).length_ms() / 2;
-    series.iter().enumerate().filter_map(|(index, step)| Some((middle(index), step.as_ref()?.mean))).collect()
+    let middle = |span: Window| span.start + span.length_ms() / 2;
+    let mut points = Vec::with_capacity(series.len());
+    points.extend(
+        series.iter().enumerate().filter_map(|(index, step)| Some((middle(steps.span(index)), step.as_ref()?.mean))),
+    );
+    points
 }

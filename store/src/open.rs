@@ -16,6 +16,7 @@ use crate::file::meta::{Limits, Meta};
 use crate::options::{Mode, Options};
 use crate::progress::Progress;
 use crate::repair::{Rebuilt, RepairReport};
+use crate::segment::cache::LatestSummaries;
 use crate::segment::events::EventRow;
 use crate::segment::head::{Head, HeadState};
 use crate::segment::inventory::Inventory;
@@ -75,6 +76,7 @@ pub(crate) fn open_store(
     let is_suspect =
         !was_closed_cleanly || main.is_outdated() || disk.allocated_bytes(MAIN_FILE) <= ALWAYS_VERIFIED_BYTES;
     let shared = Shared {
+        summaries: LatestSummaries::default(),
         directory: directory.into(),
         disk,
         id: meta.id,

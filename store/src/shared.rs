@@ -27,6 +27,7 @@ use crate::options::{Mode, Options};
 use crate::progress::Progress;
 use crate::query::snapshot::Snapshot;
 use crate::repair::{Backoff, Rebuilt, RepairReport};
+use crate::segment::cache::LatestSummaries;
 use crate::segment::events::EventRow;
 use crate::segment::expiry::Schedule;
 use crate::segment::head::Head;
@@ -50,6 +51,7 @@ pub(crate) struct Shared {
     pub limits: Limits,
     pub age: AgeClock,
     pub main: MainFile,
+    pub summaries: LatestSummaries,
     pub journal: Mutex<Journal>,
     pub head: Mutex<Head>,
     pub condition: Mutex<Condition>,
@@ -86,7 +88,9 @@ impl Shared {
     pub fn snapshot(&self) -> Result<Snapshot> {
         // Memory first: an hour that is sealed in between is then in both, which does no harm, and not in neither.
         let head = self.head.lock().state.clone();
-        Ok(Snapshot { segments: Segments::new(self.main.read()?, head.buffers.clone()), head })
+        let tables = self.main.read()?;
+        let summaries = self.summaries.of(tables.rows())?;
+        Ok(Snapshot { segments: Segments::sharing(tables, head.buffers.clone(), summaries), head })
     }
 
     /// Says in `status` and in a lasting event that some of `times` is missing.

@@ -126,7 +126,11 @@ impl Histogram {
             if bucket >= BUCKETS {
                 return Err(Fault::Damaged);
             }
-            self.weights_of(bucket..bucket + 1)[0] += (token >> 1) as i64 * unit;
+            let weight = (token >> 1) as i64 * unit;
+            match self.weights.get_mut(bucket.wrapping_sub(self.first)) {
+                Some(own) => *own += weight,
+                None => self.weights_of(bucket..bucket + 1)[0] += weight,
+            }
             bucket += 1;
         }
         Ok(())

@@ -7,7 +7,7 @@ use gpulore_model::SeriesId;
 use gpulore_model::time::DAY_MS;
 
 use crate::codec::summary::Summary;
-use crate::codec::time::{Times, hour_bit, hour_of, hours_in, hours_in_mask, hours_of_day, times_of};
+use crate::codec::time::{HOURS_PER_DAY, Times, hour_bit, hour_of, hours_in, hours_in_mask, hours_of_day, times_of};
 use crate::error::{Fault, Result};
 use crate::segment::reader::Segments;
 use crate::segment::schema::{DayRow, Part};
@@ -44,7 +44,10 @@ pub(crate) fn split_into_pieces(
     for hour in segments.open_hours(series.gpu.0, hours.clone()) {
         open.extend(segments.buffer(series, hour)?.map(|_| hour));
     }
-    for (day, row) in segments.days(series.gpu.0, hours.clone())?.iter() {
+    let days = segments.days(series.gpu.0, hours.clone())?;
+    let cut_days = if whole_days { days.len().min(2) } else { days.len() };
+    pieces.reserve(days.len() + cut_days * HOURS_PER_DAY as usize);
+    for (day, row) in days.iter() {
         for hour in hours_in_mask(*day, row.lost_hours()).filter(|hour| hours.contains(hour)) {
             segments.note_lost(series.gpu.0, hour);
         }
@@ -57,7 +60,6 @@ pub(crate) fn split_into_pieces(
             continue;
         }
         let summaries = segments.summaries(series, *day, row)?;
-        pieces.reserve(summaries.len());
         for &(hour, summary) in summaries.iter().filter(|(hour, _)| hours.contains(hour) && !open.contains(hour)) {
             let expired = row.expired & hour_bit(hour) != 0;
             if expired || times.contains(&summary.first_at) && times.contains(&summary.last.at) {

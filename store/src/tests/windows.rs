@@ -202,6 +202,18 @@ fn a_long_window_reads_little_more_than_its_edges() {
 }
 
 #[test]
+fn a_reader_keeps_the_summaries_of_its_own_commit_while_later_ones_are_read() {
+    let rig = Rig::new();
+    let highest =
+        |reader: &dyn Reader| reader.aggregates(&[series(UTILIZATION)], Window::ALL, Detail::Max).unwrap()[0].max;
+    rig.import(log(0, SECOND_MS, [10, 20]));
+    let earlier = rig.reader();
+    assert_eq!(highest(&*rig.reader()), Some(20.0));
+    rig.import(log(HOUR_MS, SECOND_MS, [90]));
+    assert_eq!([highest(&*rig.reader()), highest(&*earlier), highest(&*rig.reader())], [90.0, 20.0, 90.0].map(Some));
+}
+
+#[test]
 fn absurd_requests_are_refused_or_empty() {
     let rig = Rig::new();
     rig.tick(SECOND_MS, [1]);
