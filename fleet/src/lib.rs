@@ -48,6 +48,7 @@ impl History for Fleet {
 
     fn capabilities(&self) -> Capabilities {
         let mut capabilities = Capabilities::default();
+        capabilities.of_other_machines = true;
         capabilities.knows_the_present = true;
         capabilities.most_detailed_gpus = Some(MOST_DETAILED_GPUS);
         capabilities.ranks_by_growth = true;

@@ -1,15 +1,15 @@
 //! `--gpus` and `--no-processes`, enforced here and nowhere else: everything above sees only what has passed through.
 
 use std::cell::OnceCell;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use crate::{
     Absence, Aggregate, Capabilities, Caveat, Deadline, Detail, DriverState, Episode, EventKind, EventQuery,
     EventReader, EventRecord, Extent, FindingReader, FlagTimes, Gpu, GpuFilter, GpuId, GpuInfo, Grouping, Hints,
     History, InventoryReader, JobAccount, JobQuery, JobReader, JobSpan, ListDetail, Live, Metric, Page, PresentQuery,
-    ProcessQuery, ProcessReader, ProcessRecord, ProcessSample, ProcessStatus, Querier, ReadError, Reading,
-    SeriesReader, SeriesRef, Snapshot, Step, Steps, Subject, Timestamp, TopK, UsageReport, Window,
+    ProcessQuery, ProcessReader, ProcessRecord, ProcessSample, Querier, ReadError, Reading, SeriesReader, SeriesRef,
+    Snapshot, Step, Steps, Subject, Timestamp, TopK, UsageReport, Window,
 };
 
 const PROCESSES_ARE_OFF: &str = "process data is switched off by --no-processes";
@@ -81,10 +81,6 @@ impl Live for Restricted<Arc<dyn Live>> {
 
     fn driver(&self) -> DriverState {
         self.inner.driver()
-    }
-
-    fn process_statuses(&self) -> BTreeMap<u32, ProcessStatus> {
-        if self.access.hide_processes { BTreeMap::new() } else { self.inner.process_statuses() }
     }
 }
 

@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IntoDeserializer, value};
 
-use crate::{GpuInfo, Metric, Process};
+use crate::{GpuInfo, Metric};
 
 /// How many of a GPU's processes have series of their own in a step. The rest are summed.
 pub const MAX_PROCESSES: usize = 32;
@@ -127,6 +127,7 @@ pub mod key {
     pub const PARENT: &str = "hw.parent";
     pub const SIMULATED: &str = "simulated";
     pub const MIG_PROFILE: &str = "gpu.mig.profile";
+    pub const PCI_BUS_ID: &str = "gpu.pci_bus_id";
     pub const STATUS: &str = "status";
     pub const STEP_MS: &str = "step_ms";
     /// [`super::FIRST`] or [`super::LAST`]; of a finding, also [`super::ENDED`].
@@ -138,15 +139,8 @@ pub mod key {
     pub const PROCESS_TYPE: &str = "process.type";
     /// Unix milliseconds. It tells apart the processes that have had one PID.
     pub const FIRST_SEEN: &str = "process.first_seen";
-    pub const PROCESS_NAME: &str = "process.executable.name";
-    pub const SCRIPT: &str = "process.script";
-    pub const USER: &str = "process.owner";
-    pub const CONTAINER: &str = "container.id";
-    pub const POD_UID: &str = "k8s.pod.uid";
-    pub const POD: &str = "k8s.pod.name";
-    pub const NAMESPACE: &str = "k8s.namespace.name";
-    pub const SLURM_JOB: &str = "slurm.job.id";
-    pub const MIG_UUID: &str = "gpu.mig.id";
+    #[allow(deprecated)]
+    pub use crate::compat::label_keys::*;
 
     pub const KIND: &str = "kind";
     pub const SEVERITY: &str = "severity";
@@ -172,20 +166,8 @@ pub const HELD: &str = "held";
 pub const BUSY: &str = "busy";
 pub const IDLE: &str = "idle";
 
-/// The attribute of each of a process's texts, to read or to fill.
-pub fn process_texts(process: &mut Process) -> [(&'static str, &mut Option<String>); 9] {
-    [
-        (key::PROCESS_NAME, &mut process.name),
-        (key::SCRIPT, &mut process.script),
-        (key::USER, &mut process.user),
-        (key::CONTAINER, &mut process.container_id),
-        (key::POD_UID, &mut process.pod_uid),
-        (key::POD, &mut process.pod),
-        (key::NAMESPACE, &mut process.namespace),
-        (key::SLURM_JOB, &mut process.slurm_job),
-        (key::MIG_UUID, &mut process.mig_uuid),
-    ]
-}
+#[allow(deprecated)]
+pub use crate::compat::process_texts;
 
 /// The attribute of each text that describes a GPU, to read or to fill.
 pub fn gpu_texts(info: &mut GpuInfo) -> [(&'static str, &mut Option<String>); 5] {
@@ -194,7 +176,7 @@ pub fn gpu_texts(info: &mut GpuInfo) -> [(&'static str, &mut Option<String>); 5]
         ("hw.serial_number", &mut info.serial),
         ("hw.driver_version", &mut info.driver_version),
         ("gpu.cuda_version", &mut info.cuda_version),
-        ("gpu.pci_bus_id", &mut info.pci_bus_id),
+        (key::PCI_BUS_ID, &mut info.pci_bus_id),
     ]
 }
 

@@ -24,6 +24,8 @@ pub trait History: Send + Sync {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Capabilities {
+    /// It is other machines' history, so it says nothing of the one that this process runs on.
+    pub of_other_machines: bool,
     /// Live questions are answered by [`crate::InventoryReader::present`], since no collector is at hand.
     pub knows_the_present: bool,
     /// Each GPU's details cost requests of their own, so an answer has totals, and rows for this many GPUs at most.

@@ -3,7 +3,6 @@
 //! A source records a [`JobAccount`] when it begins to watch a job, again from time to time, and when the job ends.
 //! Its figures are running totals, so each one replaces the last and a lost one costs little.
 
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{JobKey, Timestamp};
@@ -77,22 +76,4 @@ pub struct TreeUsage {
     pub peak_rss_mib: Option<u64>,
     /// Why a figure is `None`, for a note.
     pub unreadable: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum ProcessState {
-    Running,
-    Sleeping,
-    Blocked,
-    Zombie,
-    Stopped,
-}
-
-/// What the host says of a GPU's process just now. It is not stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ProcessStatus {
-    pub state: ProcessState,
-    pub rss_mib: Option<u64>,
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{GpuInfo, Metric, ProcessSample, ProcessStatus, ReadError, Timestamp};
+use crate::{GpuInfo, Metric, ProcessSample, ReadError, Timestamp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -116,11 +116,6 @@ pub trait Live: Send + Sync {
     /// It may wait as `snapshot` does.
     fn driver(&self) -> DriverState {
         DriverState::Unknown
-    }
-
-    /// The latest status of the processes on this machine's GPUs, by PID. It never waits.
-    fn process_statuses(&self) -> BTreeMap<u32, ProcessStatus> {
-        BTreeMap::new()
     }
 }
 

@@ -3,19 +3,23 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Write;
 use std::sync::Arc;
+use std::time::Duration;
 
 use gpulore_model::exported::{self, Instrument, Kind, key};
 use gpulore_model::{
-    Detail, GpuStatus, Health, LiveGpu, Metric, ProcessFilter, ProcessOrder, ProcessQuery, ReadError, Reader, SeriesId,
-    Timestamp, Window,
+    Deadline, Detail, GpuStatus, Health, Hints, LiveGpu, Metric, ProcessFilter, ProcessOrder, ProcessQuery, Querier,
+    ReadError, SeriesRef, Timestamp, Window,
 };
 use parking_lot::Mutex;
 
 use crate::Sources;
 use crate::series::{
-    Attributes, Findings, Point, Points, ProcessStep, Subject, XidTally, add_presence, add_processes, add_value,
-    subjects,
+    Attributes, Device, Findings, Point, Points, ProcessStep, XidTally, add_latest_host, add_presence, add_processes,
+    add_value, devices,
 };
+
+/// A scrape does not wait longer for the store, and then shows live values alone.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 /// The figures of [`Health`] that are shown.
 const FIGURES: [(&str, Instrument); 3] = [
@@ -41,21 +45,25 @@ impl Exposition {
         let live = self.sources.live.snapshot().map(|snapshot| snapshot.gpus);
         let (host, now) = (Attributes::of_host(&self.sources), self.sources.clock.now());
         let step = Window::new(now - self.sources.step_ms, now + 1);
-        let stored = self.sources.history.reader().and_then(|reader| Ok((subjects(&*reader, &host, step)?, reader)));
+        let opened =
+            self.sources.history.querier(&Hints::new(None, Some(step.start)), &Deadline::NEVER.within(PATIENCE));
+        let stored = opened.and_then(|reader| Ok((devices(&*reader, &host, step)?, reader)));
         if let (Err(_), Err(error)) = (&live, &stored) {
             return Err(error.clone());
         }
         let live = live.unwrap_or_default();
         let mut points = Points::default();
         for gpu in &live {
-            let peaks = stored.as_ref().ok().and_then(|(subjects, reader)| {
-                Peaks::read(&**reader, subjects.iter().find(|subject| subject.gpu.info.uuid == gpu.info.uuid)?, step)
-                    .ok()
+            let peaks = stored.as_ref().ok().and_then(|(devices, reader)| {
+                Peaks::read(&**reader, devices.iter().find(|device| device.gpu.info.uuid == gpu.info.uuid)?, step).ok()
             });
             add_live(&mut points, &host.clone().and_gpu(&gpu.info), gpu, &peaks.unwrap_or_default(), now);
         }
-        if let Ok((subjects, reader)) = &stored {
-            self.add_known(&mut points, &**reader, subjects, &live, now);
+        if let Ok((devices, reader)) = &stored {
+            self.add_known(&mut points, &**reader, devices, &live, now);
+            if let Err(error) = add_latest_host(&mut points, &**reader, &self.sources, step, now) {
+                tracing::debug!("the host's metrics are left out of a scrape: {error}");
+            }
         }
         self.add_health(&mut points, &host, now);
         Ok(text(&points.0))
@@ -64,16 +72,16 @@ impl Exposition {
     fn add_known(
         &self,
         points: &mut Points,
-        reader: &dyn Reader,
-        subjects: &[Subject],
+        reader: &dyn Querier,
+        devices: &[Device],
         live: &[LiveGpu],
         now: Timestamp,
     ) {
         let (xids, findings) = &mut *self.memory.lock();
-        let counted = xids.read_until(reader, subjects, now).is_ok();
-        findings.read(&self.sources, reader, subjects, now);
+        let counted = xids.read_until(reader, devices, now).is_ok();
+        findings.read(&self.sources, reader, devices, now);
         findings.add(points, None, &Attributes::of_host(&self.sources), now);
-        for subject @ Subject { gpu, attributes } in subjects.iter().filter(|subject| !subject.gpu.retired) {
+        for device @ Device { gpu, attributes } in devices.iter().filter(|device| !device.gpu.retired) {
             if !live.iter().any(|live| live.info.uuid == gpu.info.uuid) {
                 if gpu.is_mig() {
                     continue;
@@ -81,7 +89,7 @@ impl Exposition {
                 add_presence(points, attributes, &gpu.info, &[(now, GpuStatus::Unobserved)]);
             }
             if counted && !gpu.is_mig() {
-                xids.add(points, subject, &[now], false);
+                xids.add(points, device, &[now], false);
             }
             findings.add(points, Some(gpu.id), attributes, now);
         }
@@ -111,14 +119,14 @@ struct Peaks {
 }
 
 impl Peaks {
-    fn read(reader: &dyn Reader, subject: &Subject, window: Window) -> Result<Self, ReadError> {
-        let gpu = subject.gpu.id;
-        let metrics = Metric::ALL.iter().copied().filter(|&metric| Instrument::max_of(metric).is_some());
-        let series: Vec<_> = metrics.map(|metric| SeriesId { gpu, metric }).collect();
+    fn read(reader: &dyn Querier, device: &Device, window: Window) -> Result<Self, ReadError> {
+        let gpu = device.gpu.id;
+        let metrics = Metric::OF_GPUS.iter().copied().filter(|&metric| Instrument::max_of(metric).is_some());
+        let series: Vec<_> = metrics.map(|metric| SeriesRef::of_gpu(gpu, metric)).collect();
         let maxima = series.iter().zip(reader.aggregates(&series, window, Detail::Peak)?);
         let (filter, order) = (ProcessFilter::default(), ProcessOrder::PeakMemory);
         let query = ProcessQuery { gpus: vec![gpu], window, filter, order, limit: usize::MAX };
-        let records = if subject.gpu.is_mig() { Vec::new() } else { reader.processes(&query)?.items };
+        let records = if device.gpu.is_mig() { Vec::new() } else { reader.processes(&query)?.items };
         Ok(Self {
             metrics: maxima.filter_map(|(series, found)| Some((series.metric, found.max?))).collect(),
             process_mib: (records.iter())

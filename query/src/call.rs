@@ -44,19 +44,10 @@ pub struct Call {
     /// The zone in which the caller has already read its local times.
     pub local_zone: Option<String>,
     pub deadline: Deadline,
-    /// Who asks, where that is known. The job `last` is then the last of theirs.
-    pub user: Option<String>,
 }
 
 impl Call {
     pub fn new(arguments: Arguments, transport: Transport) -> Self {
-        Self {
-            arguments,
-            transport,
-            access: Access::default(),
-            local_zone: None,
-            deadline: Deadline::NEVER,
-            user: None,
-        }
+        Self { arguments, transport, access: Access::default(), local_zone: None, deadline: Deadline::NEVER }
     }
 }

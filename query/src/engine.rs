@@ -90,7 +90,7 @@ impl Engine {
 
     /// Whether this machine is fit for jobs.
     pub fn fitness(&self, call: &Call) -> Result<Fitness, Error> {
-        if self.recording == Recording::Fleet {
+        if self.history.capabilities().of_other_machines {
             return Err(Error::bad_argument("health judges one node; ask that node, or use diagnose for a fleet"));
         }
         let requirements = Requirements::of(&call.arguments)?;

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use gpulore_model::time::{DAY_MS, HOUR_MS, MINUTE_MS};
-use gpulore_model::{Detail, Gpu, Hints, Metric, SeriesReader, Steps, SubjectKind, Timestamp, Window};
+use gpulore_model::{Caveat, Detail, Gpu, Hints, Metric, SeriesReader, Steps, SubjectKind, Timestamp, Window};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -17,6 +17,7 @@ use crate::{Arguments, Error, arguments, schema};
 
 /// How much is held in memory at once.
 const SLICE_MS: i64 = 10 * MINUTE_MS;
+const MOST_LOSSES_NAMED: usize = 8;
 
 #[derive(Deserialize, JsonSchema)]
 struct ExportArguments {
@@ -55,27 +56,43 @@ pub(crate) fn write(context: Context, given: &Arguments, output: &mut dyn Write)
             having_samples(context.querier()?, &gpus, &importable, window)?
         }
     };
+    let mut losses = Vec::new();
+    note_losses(&mut losses, context.querier()?.caveats());
     drop(context);
 
     let mut csv = csv::Writer::from_writer(output);
     let columns = ["timestamp", "host", "index", "uuid", "name"].into_iter().chain(metrics.iter().map(|m| m.name()));
     csv.write_record(columns).map_err(Error::failed)?;
     let recorded = gpus.iter().filter_map(|gpu| gpu.recorded).reduce(Window::union);
-    let mut damage = None;
     for day in recorded.and_then(|recorded| recorded.intersect(window)).into_iter().flat_map(|all| cut(all, DAY_MS)) {
-        if having_samples(fresh_querier()?.as_ref(), &gpus, &metrics, day)?.is_empty() {
-            continue;
-        }
-        for slice in cut(day, SLICE_MS) {
+        let querier = fresh_querier()?;
+        let is_empty = having_samples(querier.as_ref(), &gpus, &metrics, day)?.is_empty();
+        note_losses(&mut losses, querier.caveats());
+        drop(querier);
+        for slice in cut(day, SLICE_MS).filter(|_| !is_empty) {
             let querier = fresh_querier()?;
             let samples = querier.samples(&series_of(&gpus, &metrics), slice)?;
-            damage = damage.or(querier.caveats().into_iter().find(|caveat| caveat.incomplete));
+            note_losses(&mut losses, querier.caveats());
             drop(querier);
             write_rows(&mut csv, &gpus, metrics.len(), &samples).map_err(Error::failed)?;
         }
     }
     csv.flush().map_err(Error::failed)?;
-    damage.map_or(Ok(()), |caveat| Err(Error::failed(format!("the export lacks some samples: {}", caveat.note))))
+    if losses.is_empty() {
+        return Ok(());
+    }
+    let more = losses.len().saturating_sub(MOST_LOSSES_NAMED);
+    losses.truncate(MOST_LOSSES_NAMED);
+    losses.extend((more > 0).then(|| format!("There are {more} more losses.")));
+    Err(Error::failed(format!("the export lacks some samples: {}", losses.join(" "))))
+}
+
+fn note_losses(losses: &mut Vec<String>, caveats: Vec<Caveat>) {
+    for Caveat { note, incomplete } in caveats {
+        if incomplete && !losses.contains(&note) {
+            losses.push(note);
+        }
+    }
 }
 
 fn cut(window: Window, step_ms: i64) -> impl Iterator<Item = Window> {
@@ -110,7 +127,8 @@ fn write_rows(
                 continue;
             }
             let Gpu { host, info, .. } = gpu;
-            let (uuid, name) = (info.uuid.as_deref().map(spreadsheet_text), info.name.as_deref().map(spreadsheet_text));
+            let uuid = info.uuid.as_deref().map(spreadsheet_text);
+            let name = info.name.as_deref().map(spreadsheet_text);
             for cell in [
                 at.to_string().into(),
                 spreadsheet_text(host),

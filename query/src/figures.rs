@@ -99,7 +99,7 @@ pub(crate) fn of(
     Ok(figures.collect())
 }
 
-fn gauge_figures(found: &Aggregate, previous_mean: Option<f64>, trend: trend::Trend) -> GaugeFigures {
+fn gauge_figures(found: &Aggregate, previous_mean: Option<f64>, trend: trend::Estimate) -> GaugeFigures {
     let [p50, p95, p99] = found.percentiles.map_or([None; 3], |all| all.map(|value| Some(Number::sampled(value))));
     GaugeFigures {
         min: found.min.map(Number::sampled),

@@ -162,7 +162,8 @@ impl Moment {
         if self.state(gpu).processes.is_some() {
             return Ok(false);
         }
-        let (gpus, window) = (vec![gpu.id], Window::new(self.at + 1, context.now + 1));
+        let gpus = vec![gpu.id];
+        let window = Window::new(self.at + 1, context.now + 1);
         let query =
             EventQuery { gpus, window, kinds: vec![EventKind::DriverChanged], min_severity: Severity::Info, limit: 1 };
         Ok(window.length_ms() > 0 && context.querier()?.events(&query)?.total > 0)

@@ -234,7 +234,8 @@ impl Period {
         let lacks = |place: usize, column: usize| {
             self.observed_ms[place] > 0 && has_samples.get(place * metrics.len() + column) == Some(&false)
         };
-        let (places, columns) = (0..self.gpus.len(), 0..metrics.len());
+        let places = 0..self.gpus.len();
+        let columns = 0..metrics.len();
         let absent = columns.clone().filter(|&column| places.clone().any(|place| lacks(place, column)));
         let absent: Vec<&str> = absent.map(|column| metrics[column].name()).collect();
         if !absent.is_empty() {

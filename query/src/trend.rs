@@ -31,23 +31,23 @@ pub enum Direction {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Trend {
+pub struct Estimate {
     pub direction: Direction,
     pub per_hour: Option<f64>,
 }
 
 /// The trend of `points`, which are oldest first.
-pub fn estimate(points: &[(Timestamp, f64)]) -> Trend {
+pub fn estimate(points: &[(Timestamp, f64)]) -> Estimate {
     let points = in_hours(points);
     let Some(slope) = slope(&points).filter(|_| points.len() >= FEWEST_POINTS_FOR_A_TREND) else {
-        return Trend { direction: Direction::Unknown, per_hour: None };
+        return Estimate { direction: Direction::Unknown, per_hour: None };
     };
     let direction = match slope != 0.0 && is_significant(&points, slope) {
         false => Direction::Flat,
         true if slope > 0.0 => Direction::Rising,
         true => Direction::Falling,
     };
-    Trend { direction, per_hour: Some(slope) }
+    Estimate { direction, per_hour: Some(slope) }
 }
 
 /// The rate alone, for `points` that are oldest first.
@@ -148,7 +148,7 @@ mod tests {
 
     #[test]
     fn too_little_data_is_unknown() {
-        let unknown = Trend { direction: Direction::Unknown, per_hour: None };
+        let unknown = Estimate { direction: Direction::Unknown, per_hour: None };
         for points in
             [vec![], by_minute(7, |minute| minute), by_minute(50, |_| f64::NAN), vec![(Timestamp(5), 1.0); 50]]
         {

@@ -88,6 +88,18 @@ def test_stats_have_true_maxima_means_and_increases_and_mark_the_rest_approximat
         close(own["metrics"]["energy_joules"], fleets["metrics"]["energy_joules"], "increase", "resets")
 
 
+def test_the_seconds_under_each_flag_are_the_nodes_own_to_within_the_steps_at_their_edges(pair):
+    hot = 0
+    for own, fleets in pair.rows("stats", "gpus", metrics="throttle_reasons_mask"):
+        mine, theirs = (row["metrics"]["throttle_reasons_mask"] for row in (own, fleets))
+        assert theirs["mean"] is None
+        for flag in mine["seconds_by_flag"] | theirs["seconds_by_flag"]:
+            expected = pytest.approx(mine["seconds_by_flag"].get(flag, 0), rel=0.05, abs=10 * STEP)
+            assert theirs["seconds_by_flag"].get(flag, 0) == expected, flag
+        hot += theirs["seconds_by_flag"].get("sw_thermal_slowdown", 0)
+    assert hot > 10 * STEP
+
+
 def test_a_series_has_the_nodes_steps_also_where_the_window_cuts_them(pair):
     arguments = {"metrics": "gpu_utilization_percent,power_draw_watts", "step": "17m"}
     for own, fleets in pair.rows("history", "series", **arguments):

@@ -61,7 +61,8 @@ impl<'a> Api<'a> {
 
     /// The label sets that the index has for `window`, which costs no reading of points.
     pub fn series(&self, selector: &Selector, window: Window) -> Result<Vec<Labels>, ReadError> {
-        let (start, end) = (seconds(window.start.0), seconds(window.end.0));
+        let start = seconds(window.start.0);
+        let end = seconds(window.end.0);
         self.ask("series", &[("match[]", &selector.to_string()), ("start", &start), ("end", &end)])
     }
 
@@ -82,7 +83,9 @@ impl<'a> Api<'a> {
     /// Evaluates all of `terms` at `count` times. One series may come in several rows.
     pub fn range(&self, terms: &[String], first: Timestamp, step_ms: i64, count: i64) -> Result<Answers, ReadError> {
         by_term(terms, |query| {
-            let (mut rows, mut done, mut most) = (Vec::new(), 0, MAX_POINTS);
+            let mut rows = Vec::new();
+            let mut done = 0;
+            let mut most = MAX_POINTS;
             while done < count {
                 let points = most.min(count - done);
                 let [start, end] = [done, done + points - 1].map(|index| seconds((first + index * step_ms).0));

@@ -47,7 +47,7 @@ pub trait Reader {
     /// One group per key, in no order, adding up to all that `gpus` did. `gpus` are physical.
     fn usage(&self, gpus: &[GpuId], window: Window, grouping: Grouping) -> Result<Vec<UsageGroup>, ReadError>;
 
-    /// As `usage` by process. There may be millions, so a reader may leave out any that are not among the foremost.
+    /// As `usage` by process. There may be millions, so a reader may leave out any that are not among the top `limit`.
     fn usage_by_process(
         &self,
         gpus: &[GpuId],

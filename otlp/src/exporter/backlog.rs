@@ -2,12 +2,12 @@
 
 use gpulore_model::exported;
 use gpulore_model::time::{HOUR_MS, MINUTE_MS};
-use gpulore_model::{GpuInfo, ReadError, Steps, Timestamp, Window};
+use gpulore_model::{Deadline, GpuInfo, Hints, ReadError, Steps, Timestamp, Window};
 
 use crate::Sources;
 use crate::series::{
-    Attributes, EventLog, Findings, Point, Points, Presence, XidTally, add_stored_gpus, add_stored_processes,
-    expired_ms, first_sampled, subjects,
+    Attributes, EventLog, Findings, Point, Points, Presence, XidTally, add_stored_gpus, add_stored_host,
+    add_stored_processes, devices, expired_ms, first_sampled,
 };
 
 /// A stretch is the longest time for which one diagnosis stands.
@@ -72,31 +72,28 @@ impl Backlog {
             return Ok(None);
         }
         let live = self.sources.live.snapshot().unwrap_or_default().gpus;
-        let reader = self.sources.history.reader()?;
+        let reader = self.sources.history.querier(&Hints::new(None, Some(cursor)), &Deadline::NEVER)?;
         let caveats_before = reader.caveats();
-        let mut subjects = subjects(&*reader, &self.host, Window::new(cursor, until))?;
+        let mut devices = devices(&*reader, &self.host, Window::new(cursor, until))?;
 
         // A step shorter than the interval would be empty more often than not.
-        let newest = subjects
-            .iter()
-            .filter(|subject| !subject.gpu.is_mig())
-            .max_by_key(|it| it.gpu.recorded.map(|span| span.end));
-        let step_ms =
-            Timestamp(newest.map_or(1, |subject| subject.gpu.interval_ms.max(1))).ceil(self.sources.step_ms).0;
+        let newest =
+            devices.iter().filter(|device| !device.gpu.is_mig()).max_by_key(|it| it.gpu.recorded.map(|span| span.end));
+        let step_ms = Timestamp(newest.map_or(1, |device| device.gpu.interval_ms.max(1))).ceil(self.sources.step_ms).0;
         let stretch_ms = step_ms * (STRETCH_MS / step_ms).clamp(1, MAX_STRETCH_STEPS);
         let unwatched = Window::new(cursor, self.watching_since.min(until - step_ms));
-        let start = first_sampled(&*reader, &subjects, unwatched, 2 * stretch_ms)?.floor(step_ms).max(cursor);
+        let start = first_sampled(&*reader, &devices, unwatched, 2 * stretch_ms)?.floor(step_ms).max(cursor);
         let window = Window::new(start, (start + stretch_ms).min(until).floor(step_ms));
         if window.length_ms() == 0 {
             return Ok(None);
         }
-        subjects.retain(|it| !it.gpu.is_mig() || it.gpu.recorded.and_then(|span| span.intersect(window)).is_some());
+        devices.retain(|it| !it.gpu.is_mig() || it.gpu.recorded.and_then(|span| span.intersect(window)).is_some());
 
         // Samples expire by whole hours, so the present one has them all.
         let mut expired = 0;
         for window in [Window::new(cursor, start), window] {
             if window.length_ms() > 0 && window.start < until.floor(HOUR_MS) {
-                expired += expired_ms(&*reader, &subjects, Steps { window, step_ms })?;
+                expired += expired_ms(&*reader, &devices, Steps { window, step_ms })?;
             }
         }
 
@@ -104,22 +101,23 @@ impl Backlog {
         let mut points = Points::default();
         let status_now = |info: &GpuInfo| live.iter().find(|gpu| gpu.info.uuid == info.uuid).map(|gpu| gpu.status);
         let presence = Presence { began: self.began, watching_since: self.watching_since, status_now: &status_now };
-        let reported = add_stored_gpus(&mut points, &*reader, &subjects, steps, &presence)?;
-        add_stored_processes(&mut points, &*reader, &subjects, steps)?;
+        let reported = add_stored_gpus(&mut points, &*reader, &devices, steps, &presence)?;
+        add_stored_processes(&mut points, &*reader, &devices, steps)?;
+        add_stored_host(&mut points, &*reader, &self.sources, steps)?;
         let damaged_ms = if reader.caveats() == caveats_before { 0 } else { window.length_ms() };
-        self.xids.read_until(&*reader, &subjects, window.end)?;
+        self.xids.read_until(&*reader, &devices, window.end)?;
         // The last read that can fail, since it marks events as exported.
-        self.events.add_until(&mut points, &*reader, &self.host, &subjects, window.end)?;
-        self.findings.read(&self.sources, &*reader, &subjects, window.end);
+        self.events.add_until(&mut points, &*reader, &self.host, &devices, window.end)?;
+        self.findings.read(&self.sources, &*reader, &devices, window.end);
         drop(reader);
 
         let step_ends: Vec<Timestamp> = (0..steps.count()).map(|step| steps.span(step).end).collect();
         self.findings.push(&mut points, None, &self.host, &step_ends);
-        for (subject, stamps) in subjects.iter().zip(&reported) {
-            if !subject.gpu.is_mig() {
-                self.xids.add(&mut points, subject, stamps, true);
+        for (device, stamps) in devices.iter().zip(&reported) {
+            if !device.gpu.is_mig() {
+                self.xids.add(&mut points, device, stamps, true);
             }
-            self.findings.push(&mut points, Some(subject.gpu.id), &subject.attributes, stamps);
+            self.findings.push(&mut points, Some(device.gpu.id), &device.attributes, stamps);
         }
         let lag_ms = (self.sources.clock.now() - window.end).max(0);
         points.add(&self.host.series(exported::EXPORT_LAG), window.end, lag_ms as f64 / 1000.0);

@@ -4,23 +4,25 @@ use std::collections::{BTreeMap, HashSet};
 
 use gpulore_model::exported::{self, key};
 use gpulore_model::time::MINUTE_MS;
-use gpulore_model::{Event, EventKind, EventQuery, GpuId, ReadError, Reader, Severity, Timestamp, Window};
+use gpulore_model::{Event, EventKind, EventQuery, GpuId, Label, Querier, ReadError, Severity, Timestamp, Window};
 
-use super::{Attributes, Points, Subject};
+use super::device::Device;
+use super::point::{Attributes, Points};
 
 /// An event may be recorded, or a storm's count raised, this long after its own time.
 const LATE_MS: i64 = 15 * MINUTE_MS;
 const MAX_MESSAGE_CHARS: usize = 300;
 
 fn read(
-    reader: &dyn Reader,
-    subjects: &[Subject],
+    reader: &dyn Querier,
+    devices: &[Device],
     window: Window,
     kinds: Vec<EventKind>,
 ) -> Result<Vec<(Option<GpuId>, Event)>, ReadError> {
-    let gpus = subjects.iter().map(|subject| subject.gpu.id).collect();
+    let gpus = devices.iter().map(|device| device.gpu.id).collect();
     // Windows are short and storms are folded when they are recorded, so there is no need to leave any out.
-    Ok(reader.events(&EventQuery { gpus, window, kinds, min_severity: Severity::Info, limit: usize::MAX })?.items)
+    let found = reader.events(&EventQuery { gpus, window, kinds, min_severity: Severity::Info, limit: usize::MAX })?;
+    Ok(found.items.into_iter().map(|record| (record.subject.gpu(), record.event)).collect())
 }
 
 /// The start or the end of an event.
@@ -46,22 +48,24 @@ impl EventLog {
     pub fn add_until(
         &mut self,
         points: &mut Points,
-        reader: &dyn Reader,
+        reader: &dyn Querier,
         host: &Attributes,
-        subjects: &[Subject],
+        devices: &[Device],
         until: Timestamp,
     ) -> Result<(), ReadError> {
         let window = Window::new(self.from, until);
-        for (gpu, event) in read(reader, subjects, Window::new(self.from - 1, until), Vec::new())? {
-            let owner = subjects.iter().find(|subject| Some(subject.gpu.id) == gpu).map_or(host, |it| &it.attributes);
+        for (gpu, event) in read(reader, devices, Window::new(self.from - 1, until), Vec::new())? {
+            let owner = devices.iter().find(|device| Some(device.gpu.id) == gpu).map_or(host, |it| &it.attributes);
             let attributes = (owner.clone().with(key::KIND, exported::word(event.kind)))
                 .with(key::SEVERITY, exported::word(event.severity))
                 .with(key::MESSAGE, event.message.chars().take(MAX_MESSAGE_CHARS).collect::<String>())
                 .with_some(key::REASON, event.reason.as_deref())
                 .with_some(key::COUNT, (event.count > 1).then_some(event.count))
                 .with_some(key::XID, event.xid)
+                .with_some(key::PCI_BUS_ID, event.pci_bus_id.as_deref())
+                .with_some(key::ACTION, event.action.map(|action| action.word()))
                 .with_some(key::PID, event.pid)
-                .with_some(key::PROCESS_NAME, event.process_name.as_deref());
+                .with_some(Label::Name.attribute(), event.process_name.as_deref());
             for (edge, stamp) in [(exported::FIRST, Some(event.at)), (exported::LAST, event.ended_at)] {
                 let identity = (event.at, event.kind, event.reason.clone(), event.xid);
                 if let Some(stamp) = stamp.filter(|&stamp| window.contains(stamp))
@@ -98,9 +102,9 @@ impl XidTally {
         Self { from, settled: BTreeMap::new(), recent: BTreeMap::new(), announced: HashSet::new() }
     }
 
-    pub fn read_until(&mut self, reader: &dyn Reader, subjects: &[Subject], until: Timestamp) -> Result<(), ReadError> {
+    pub fn read_until(&mut self, reader: &dyn Querier, devices: &[Device], until: Timestamp) -> Result<(), ReadError> {
         let window = Window::new(self.from, until);
-        let events = read(reader, subjects, window, vec![EventKind::Xid])?;
+        let events = read(reader, devices, window, vec![EventKind::Xid])?;
         self.from = self.from.max(until - 4 * LATE_MS);
         self.recent.clear();
         for (gpu, event) in events.into_iter().filter(|(_, event)| window.contains(event.at)) {
@@ -116,13 +120,12 @@ impl XidTally {
     }
 
     /// With `lead_in`, a new series begins with a 0 just before its first count, so that `increase` sees that too.
-    pub fn add(&mut self, points: &mut Points, subject: &Subject, stamps: &[Timestamp], lead_in: bool) {
+    pub fn add(&mut self, points: &mut Points, device: &Device, stamps: &[Timestamp], lead_in: bool) {
         // A GPU without XIDs has a series too, so that none can be told from no data.
-        let none = subject.attributes.series(exported::XID_COUNT);
+        let none = device.attributes.series(exported::XID_COUNT);
         stamps.iter().for_each(|&at| points.add(&none, at, 0.0));
-        for (&xid, settled) in self.settled.iter().filter(|(xid, _)| xid.0 == subject.gpu.id) {
-            let attributes =
-                subject.attributes.clone().with(key::XID, xid.1).with(key::SEVERITY, exported::word(xid.2));
+        for (&xid, settled) in self.settled.iter().filter(|(xid, _)| xid.0 == device.gpu.id) {
+            let attributes = device.attributes.clone().with(key::XID, xid.1).with(key::SEVERITY, exported::word(xid.2));
             let series = attributes.series(exported::XID_COUNT);
             for &at in stamps {
                 let recent = self.recent.get(&xid).into_iter().flatten().filter(|event| event.0 < at);

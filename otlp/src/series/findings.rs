@@ -5,9 +5,10 @@ use std::collections::HashMap;
 
 use gpulore_model::exported::{self, key};
 use gpulore_model::time::DAY_MS;
-use gpulore_model::{Episode, GpuId, Reader, Timestamp, Trouble, Window};
+use gpulore_model::{Episode, GpuId, Querier, Timestamp, Trouble, Window};
 
-use super::{Attributes, Points, Subject};
+use super::device::Device;
+use super::point::{Attributes, Points};
 use crate::Sources;
 
 const MAX_ADVICE_CHARS: usize = 500;
@@ -22,8 +23,8 @@ pub struct Findings {
 
 impl Findings {
     /// Reads the day up to `until`. If that fails, the last findings stand: an alert does not end because a read did.
-    pub fn read(&mut self, sources: &Sources, reader: &dyn Reader, subjects: &[Subject], until: Timestamp) {
-        let gpus: Vec<GpuId> = subjects.iter().map(|subject| subject.gpu.id).collect();
+    pub fn read(&mut self, sources: &Sources, reader: &dyn Querier, devices: &[Device], until: Timestamp) {
+        let gpus: Vec<GpuId> = devices.iter().map(|device| device.gpu.id).collect();
         let episodes = reader.episodes(&gpus, Window::new(until - DAY_MS, until + 1)).and_then(|mut episodes| {
             episodes.extend((sources.findings)(until)?.into_iter().map(Episode::from));
             Ok(episodes)
@@ -94,7 +95,8 @@ impl Findings {
 fn described(attributes: Attributes, episode: &Episode) -> Attributes {
     let advice: String = episode.advice.chars().take(MAX_ADVICE_CHARS).collect();
     let attributes = attributes.with(key::ADVICE, advice).with(key::FINDING_ID, episode.id.as_str());
-    let mut process = episode.process.as_deref().cloned().unwrap_or_default();
-    let texts = exported::process_texts(&mut process).into_iter();
-    texts.fold(attributes, |attributes, (name, text)| attributes.with_some(name, text.take()))
+    match &episode.process {
+        Some(process) => attributes.with_labels(process),
+        None => attributes,
+    }
 }

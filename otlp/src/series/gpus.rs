@@ -5,11 +5,12 @@ use std::sync::Arc;
 use gpulore_model::exported::{self, Instrument, key};
 use gpulore_model::time::HOUR_MS;
 use gpulore_model::{
-    Detail, GpuInfo, GpuStatus, Grouping, Metric, ReadError, Reader, SeriesId, Step, Steps, Timestamp, Usage, UsageKey,
-    Window,
+    Detail, GpuInfo, GpuStatus, Grouping, Metric, MetricKind, Querier, ReadError, SeriesRef, Step, Steps, Timestamp,
+    Usage, UsageKey, Window,
 };
 
-use super::{Attributes, Points, Series, Subject, physical};
+use super::device::{Device, physical};
+use super::point::{Attributes, Points, Series};
 
 /// A working GPU has at least one of these at every tick.
 const VITAL: [Metric; 4] = [Metric::GpuUtilization, Metric::MemoryUsed, Metric::Temperature, Metric::PowerDraw];
@@ -58,19 +59,33 @@ pub fn add_value(
     }
 }
 
-/// Returns, for each subject, the ends of the steps in which it was reported on, whether up or down.
+/// A point at the end of each step that has samples.
+pub(super) fn add_steps(
+    points: &mut Points,
+    subject: &Attributes,
+    metric: Metric,
+    steps: Steps,
+    found: &[Option<Step>],
+) {
+    // The mean of a counter or of flags means nothing.
+    let value = |step: &Step| if metric.kind() == MetricKind::Gauge { step.mean } else { step.last };
+    let sampled = found.iter().enumerate().filter_map(|(index, step)| Some((index, step.as_ref()?)));
+    add_value(points, subject, metric, sampled.map(|(index, step)| (steps.span(index).end, value(step), step.max)));
+}
+
+/// Returns, for each device, the ends of the steps in which it was reported on, whether up or down.
 pub fn add_stored_gpus(
     points: &mut Points,
-    reader: &dyn Reader,
-    subjects: &[Subject],
+    reader: &dyn Querier,
+    devices: &[Device],
     steps: Steps,
     presence: &Presence,
 ) -> Result<Vec<Vec<Timestamp>>, ReadError> {
-    let observed_ms = subjects.iter().map(|subject| add_metrics(points, reader, subject, steps));
+    let observed_ms = devices.iter().map(|device| add_metrics(points, reader, device, steps));
     let observed_ms = observed_ms.collect::<Result<Vec<_>, _>>()?;
     let any_observed = |index: usize| observed_ms.iter().any(|observed| observed[index].is_some());
     let mut reported = Vec::new();
-    for (Subject { gpu, attributes }, observed_ms) in subjects.iter().zip(&observed_ms) {
+    for (Device { gpu, attributes }, observed_ms) in devices.iter().zip(&observed_ms) {
         let seen = describe(attributes, &gpu.info).with(key::STEP_MS, steps.step_ms);
         let [first_seen, last_seen] =
             [exported::FIRST, exported::LAST].map(|edge| seen.clone().with(key::EDGE, edge).series(exported::GPU_SEEN));
@@ -94,30 +109,22 @@ pub fn add_stored_gpus(
         add_presence(points, attributes, &gpu.info, &statuses);
         reported.push(statuses.into_iter().map(|(at, _)| at).collect());
     }
-    add_usage(points, reader, subjects, steps, any_observed)?;
+    add_usage(points, reader, devices, steps, any_observed)?;
     Ok(reported)
 }
 
 /// Returns how long the GPU was observed in each step.
 fn add_metrics(
     points: &mut Points,
-    reader: &dyn Reader,
-    subject: &Subject,
+    reader: &dyn Querier,
+    device: &Device,
     steps: Steps,
 ) -> Result<Vec<Option<i64>>, ReadError> {
-    let series: Vec<_> = Metric::ALL.iter().map(|&metric| SeriesId { gpu: subject.gpu.id, metric }).collect();
+    let series: Vec<_> = Metric::OF_GPUS.iter().map(|&metric| SeriesRef::of_gpu(device.gpu.id, metric)).collect();
     let mut observed_ms = vec![None; steps.count()];
-    for (&metric, found) in Metric::ALL.iter().zip(reader.steps(&series, steps)?) {
-        // The mean of a counter or of a bit mask means nothing.
-        let value =
-            |step: &Step| if metric.is_counter() || metric == Metric::ThrottleReasons { step.last } else { step.mean };
+    for (&metric, found) in Metric::OF_GPUS.iter().zip(reader.steps(&series, steps)?) {
+        add_steps(points, &device.attributes, metric, steps, &found);
         let sampled = || found.iter().enumerate().filter_map(|(index, step)| Some((index, step.as_ref()?)));
-        add_value(
-            points,
-            &subject.attributes,
-            metric,
-            sampled().map(|(i, step)| (steps.span(i).end, value(step), step.max)),
-        );
         for (index, step) in sampled().filter(|_| VITAL.contains(&metric)) {
             observed_ms[index] = observed_ms[index].max(Some(step.covered_ms.min(steps.span(index).length_ms())));
         }
@@ -127,17 +134,17 @@ fn add_metrics(
 
 fn add_usage(
     points: &mut Points,
-    reader: &dyn Reader,
-    subjects: &[Subject],
+    reader: &dyn Querier,
+    devices: &[Device],
     steps: Steps,
     any_observed: impl Fn(usize) -> bool,
 ) -> Result<(), ReadError> {
-    let gpus: Vec<_> = physical(subjects).map(|subject| subject.gpu.id).collect();
+    let gpus: Vec<_> = physical(devices).map(|device| device.gpu.id).collect();
     let series =
-        |subject: &Subject| UsageSeries::new(&subject.attributes, exported::STEP_GPU_TIME, exported::STEP_GPU_ENERGY);
-    let series: Vec<_> = physical(subjects).map(series).collect();
+        |device: &Device| UsageSeries::new(&device.attributes, exported::STEP_GPU_TIME, exported::STEP_GPU_ENERGY);
+    let series: Vec<_> = physical(devices).map(series).collect();
     for span in (0..steps.count()).filter(|&index| any_observed(index)).map(|index| steps.span(index)) {
-        for group in reader.usage(&gpus, span, Grouping::Gpu)? {
+        for group in reader.usage(&gpus, span, Grouping::Gpu, None)?.groups {
             if let Some(position) = gpus.iter().position(|&gpu| group.key == UsageKey::Gpu(gpu)) {
                 series[position].add(points, span.end, group.usage);
             }
@@ -172,12 +179,12 @@ impl UsageSeries {
 
 /// A time shortly before the first sample in `window`, or its end if it has none. Years take a few reads.
 pub fn first_sampled(
-    reader: &dyn Reader,
-    subjects: &[Subject],
+    reader: &dyn Querier,
+    devices: &[Device],
     mut window: Window,
     within_ms: i64,
 ) -> Result<Timestamp, ReadError> {
-    let series = vital_series(subjects);
+    let series = vital_series(devices);
     while window.length_ms() > within_ms {
         let steps = Steps::round(window, 100, 1);
         match reader.steps(&series, steps)?.iter().filter_map(|found| found.iter().position(Option::is_some)).min() {
@@ -189,12 +196,12 @@ pub fn first_sampled(
 }
 
 /// How much of `steps` was recorded, but is left only as hourly summaries, from which no step can be made.
-pub fn expired_ms(reader: &dyn Reader, subjects: &[Subject], steps: Steps) -> Result<i64, ReadError> {
-    let found = reader.aggregates(&vital_series(subjects), steps.window, Detail::Mean)?;
+pub fn expired_ms(reader: &dyn Querier, devices: &[Device], steps: Steps) -> Result<i64, ReadError> {
+    let found = reader.aggregates(&vital_series(devices), steps.window, Detail::Mean)?;
     let expired = found.iter().filter(|found| found.resolution_ms >= HOUR_MS && steps.step_ms < HOUR_MS);
     Ok(expired.map(|found| found.covered_ms).max().unwrap_or(0).min(steps.window.length_ms()))
 }
 
-fn vital_series(subjects: &[Subject]) -> Vec<SeriesId> {
-    physical(subjects).flat_map(|subject| VITAL.map(|metric| SeriesId { gpu: subject.gpu.id, metric })).collect()
+fn vital_series(devices: &[Device]) -> Vec<SeriesRef> {
+    physical(devices).flat_map(|device| VITAL.map(|metric| SeriesRef::of_gpu(device.gpu.id, metric))).collect()
 }

@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use gpulore_model::exported::{self, MAX_PROCESSES, key};
 use gpulore_model::{
-    Grouping, Metric, Process, ProcessFilter, ProcessOrder, ProcessQuery, ProcessRecord, ReadError, Reader, Steps,
-    Timestamp, Usage, UsageKey, Window,
+    Grouping, Label, ListDetail, Metric, Process, ProcessFilter, ProcessOrder, ProcessQuery, ProcessRecord, Querier,
+    ReadError, Steps, Timestamp, Usage, UsageKey, Window,
 };
 
+use super::device::{Device, physical, unless_refused};
 use super::gpus::UsageSeries;
-use super::{Attributes, Points, Series, Subject, physical, unless_refused};
+use super::point::{Attributes, Points, Series};
 
 /// What one process did in one step.
 #[derive(Clone, Copy, Default)]
@@ -59,7 +60,7 @@ pub fn add_processes(
     steps: impl IntoIterator<Item = (Timestamp, Vec<(usize, ProcessStep)>)>,
 ) {
     let mut series: HashMap<usize, ProcessSeries> = HashMap::new();
-    let of_the_rest = ProcessSeries::new(&gpu.clone().with(key::PROCESS_NAME, "other"));
+    let of_the_rest = ProcessSeries::new(&gpu.clone().with(Label::Name.attribute(), "other"));
     for (at, mut listed) in steps {
         listed.sort_by(|a, b| b.1.max_mib.unwrap_or(-1.0).total_cmp(&a.1.max_mib.unwrap_or(-1.0)));
         let mut rest = ProcessStep::default();
@@ -81,30 +82,30 @@ pub fn add_processes(
 fn describe(gpu: &Attributes, process: &Process, first_seen: Option<Timestamp>) -> Attributes {
     (gpu.clone().with(key::PID, process.pid).with(key::PROCESS_TYPE, exported::word(process.kind)))
         .with_some(key::FIRST_SEEN, first_seen.map(|at| at.0))
-        .with_texts(exported::process_texts(&mut process.clone()))
+        .with_labels(process)
 }
 
 pub fn add_stored_processes(
     points: &mut Points,
-    reader: &dyn Reader,
-    subjects: &[Subject],
+    reader: &dyn Querier,
+    devices: &[Device],
     steps: Steps,
 ) -> Result<(), ReadError> {
-    for subject in physical(subjects) {
+    for device in physical(devices) {
         // A sample from before the first step may stand for a part of it, and so have a share of its usage.
         let window = Window::new(steps.window.start - 2 * steps.step_ms, steps.window.end);
         let (filter, order) = (ProcessFilter::default(), ProcessOrder::PeakMemory);
-        let query = ProcessQuery { gpus: vec![subject.gpu.id], window, filter, order, limit: usize::MAX };
+        let query = ProcessQuery { gpus: vec![device.gpu.id], window, filter, order, limit: usize::MAX };
         let records = unless_refused(reader.processes(&query))?.items;
         if records.is_empty() {
             continue;
         }
         let mut table = vec![BTreeMap::new(); steps.count()];
         read_memory(reader, &records, steps, &mut table)?;
-        read_shares(reader, subject, &records, steps, &mut table)?;
+        read_shares(reader, device, &records, steps, &mut table)?;
         let processes: Vec<_> = records.iter().map(|record| (&*record.process, Some(record.first_seen))).collect();
         let listed = table.into_iter().enumerate().map(|(index, row)| (steps.span(index).end, Vec::from_iter(row)));
-        add_processes(points, &subject.attributes, &processes, listed);
+        add_processes(points, &device.attributes, &processes, listed);
     }
     Ok(())
 }
@@ -113,14 +114,14 @@ pub fn add_stored_processes(
 type Table = [BTreeMap<usize, ProcessStep>];
 
 fn read_memory(
-    reader: &dyn Reader,
+    reader: &dyn Querier,
     records: &[ProcessRecord],
     steps: Steps,
     table: &mut Table,
 ) -> Result<(), ReadError> {
     let lives = records.iter().enumerate().filter_map(|(position, record)| {
         let life = Window::new(record.first_seen.floor(steps.step_ms), (record.last_seen + 1).ceil(steps.step_ms));
-        Some((position, (record.id, Steps { window: life.intersect(steps.window)?, ..steps })))
+        Some((position, (record, Steps { window: life.intersect(steps.window)?, ..steps })))
     });
     let (positions, wanted): (Vec<_>, Vec<_>) = lives.unzip();
     for ((position, (_, own)), found) in positions.into_iter().zip(&wanted).zip(reader.process_steps(&wanted)?) {
@@ -138,22 +139,22 @@ fn read_memory(
 }
 
 fn read_shares(
-    reader: &dyn Reader,
-    subject: &Subject,
+    reader: &dyn Querier,
+    device: &Device,
     records: &[ProcessRecord],
     steps: Steps,
     table: &mut Table,
 ) -> Result<(), ReadError> {
     let identity = |process: &Process| (process.pid, process.incarnation);
     let positions: HashMap<_, _> = records.iter().map(|record| identity(&record.process)).zip(0..).collect();
-    let moments: Vec<_> = (0..steps.count()).map(|index| (subject.gpu.id, steps.span(index).end - 1)).collect();
-    for (index, (row, list)) in table.iter_mut().zip(reader.processes_at(&moments)?).enumerate() {
+    let moments: Vec<_> = (0..steps.count()).map(|index| (device.gpu.id, steps.span(index).end - 1)).collect();
+    for (index, (row, list)) in table.iter_mut().zip(reader.lists_at(&moments, ListDetail::All)?).enumerate() {
         for sample in list.into_iter().flatten() {
             if let Some(step) = positions.get(&identity(&sample.process)).and_then(|position| row.get_mut(position)) {
                 step.sm_percent = sample.sm_percent;
             }
         }
-        for group in reader.usage(&[subject.gpu.id], steps.span(index), Grouping::Process)? {
+        for group in reader.usage(&[device.gpu.id], steps.span(index), Grouping::Process, None)?.groups {
             if let UsageKey::Process(_, process) = &group.key
                 && let Some(&position) = positions.get(&identity(process))
             {

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gpulore_model::{
-    Access, Clock, Event, EventKind, Finding, FindingKind, GpuInfo, GpuKey, GpuStatus, Health, History, Live, LiveGpu,
-    ManualClock, Metric, Process, ProcessList, ProcessSample, ReadError, Reading, Record, Samples, Severity, Sink,
-    Snapshot, Timestamp, Window,
+    Access, Clock, Deadline, Event, EventKind, Finding, FindingKind, GpuInfo, GpuKey, GpuStatus, Health, Hints,
+    History, Live, LiveGpu, ManualClock, Metric, Process, ProcessList, ProcessSample, ReadError, Reading, Record,
+    Samples, Severity, Sink, Snapshot, Timestamp,
 };
 use gpulore_otlp::{Exporter, Sources};
 use gpulore_store::{Options, Store};
@@ -166,7 +166,7 @@ pub fn finding(node: &Node, since: Timestamp) -> Finding {
     Finding {
         kind: FindingKind::LinkDegraded,
         severity: Severity::Warning,
-        gpu: node.store.reader().unwrap().inventory(Window::ALL).unwrap()[0].id,
+        gpu: node.store.querier(&Hints::default(), &Deadline::NEVER).unwrap().gpus().unwrap()[0].id,
         pid: None,
         since,
         active: true,

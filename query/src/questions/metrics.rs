@@ -87,7 +87,8 @@ impl Question for Metrics {
             let gpus = listed(&moment.gpus.iter().collect::<Vec<&Gpu>>());
             return Err(Error::bad_argument(format!("that fits several GPUs, so give its host or uuid: {gpus}")));
         };
-        let (state, parent) = (moment.state(gpu), physical(gpu, &moment.known));
+        let state = moment.state(gpu);
+        let parent = physical(gpu, &moment.known);
         let source_of = |metric| if FROM_THE_PARENT.contains(&metric) { moment.state(parent) } else { state };
         let why_null = |metric: Metric| match &source_of(metric).reading {
             Some(reading) => reading.unavailable.get(&metric).map_or("no sample at this time", String::as_str).into(),

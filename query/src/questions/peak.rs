@@ -81,7 +81,8 @@ impl Question for Peak {
         let read = |metrics, detail| {
             context.querier()?.aggregates(&series_of(&period.gpus, metrics), period.window, detail).map_err(Error::from)
         };
-        let (peaks, capacities) = (read(&PEAKS, Detail::Peak)?, read(&[Metric::MemoryTotal], Detail::Max)?);
+        let peaks = read(&PEAKS, Detail::Peak)?;
+        let capacities = read(&[Metric::MemoryTotal], Detail::Max)?;
         period.note_absent_metrics(context, &PEAKS, &peaks.iter().map(|peak| peak.max.is_some()).collect::<Vec<_>>());
         let mut holders = holders_at(context, &period, &peaks)?.into_iter();
         let rows = (period.gpus.iter().zip(&period.observed_ms).zip(peaks.as_chunks().0).zip(capacities))
@@ -139,9 +140,11 @@ fn holders_at(context: &Context, period: &Period, peaks: &[Aggregate]) -> Result
     let moments: Vec<_> = moments.flat_map(|(gpu, at)| [(gpu, at), (gpu, at + NEXT_LIST_WITHIN_MS)]).collect();
     let lists = context.querier()?.lists_at(&moments, ListDetail::Memory)?;
     let mut around_peaks = lists.chunks(2);
-    let (mut holders, mut unread) = (Vec::new(), Vec::new());
+    let mut holders = Vec::new();
+    let mut unread = Vec::new();
     for (n, peak) in peaks.iter().enumerate() {
-        let (place, lists) = (n / PEAKS.len(), peak.max_at.and_then(|_| around_peaks.next()).unwrap_or_default());
+        let place = n / PEAKS.len();
+        let lists = peak.max_at.and_then(|_| around_peaks.next()).unwrap_or_default();
         if peak.max_at.is_some() && lists.iter().all(Option::is_none) {
             unread.push(place);
         }

@@ -182,7 +182,8 @@ fn with_growth(context: &Context, period: &Period, query: &ProcessQuery) -> Resu
     let querier = context.querier()?;
     let Page { total, items } = querier.processes(query)?;
     let steps_of = |record: &ProcessRecord| {
-        let (start, end) = (record.first_seen + START_UP_MS, record.last_seen + 1);
+        let start = record.first_seen + START_UP_MS;
+        let end = record.last_seen + 1;
         // Whole minutes are read from summaries, and in a long life the seconds do not matter.
         let grain_ms = if end - start >= GROWTH_POINTS as i64 * MINUTE_MS { MINUTE_MS } else { 1 };
         let settled = Window::new(start.ceil(grain_ms), end.ceil(grain_ms)).intersect(period.window)?;
@@ -233,7 +234,8 @@ impl LatestLists {
         let gpus: HashMap<GpuId, &Gpu> = gpus.map(|gpu| (gpu.id, gpu)).collect();
         let is_live = gpus.values().any(|gpu| !gpu.imported);
         let live = is_live.then(|| context.snapshot_if_recording(needed)).flatten().unwrap_or_default().gpus;
-        let (mut lists, mut last_moments) = (HashMap::new(), Vec::new());
+        let mut lists = HashMap::new();
+        let mut last_moments = Vec::new();
         for (id, gpu) in gpus {
             let present = live.iter().find(|live| live.host == gpu.host && live.info.uuid == gpu.info.uuid);
             match present.and_then(|live| live.processes.clone().ok()) {

@@ -101,7 +101,7 @@ impl Question for Status {
         Ok(Answer {
             version: env!("CARGO_PKG_VERSION").into(),
             collecting: interval_ms.is_some() && not_ready.is_none(),
-            fleet: recorder.recording == Recording::Fleet,
+            fleet: context.capabilities.of_other_machines,
             interval_seconds: interval_ms.map(Number::seconds),
             oldest_sample_at: extent.oldest_sample_at,
             newest_sample_at: extent.newest_sample_at,

@@ -49,7 +49,7 @@ pub struct Answer {
     #[serde(flatten)]
     pub span: Span,
     pub group_by: Grouping,
-    pub total: Figures,
+    pub total: UsageFigures,
     /// Groups before the limit.
     pub count: usize,
     pub groups: Vec<Group>,
@@ -65,12 +65,12 @@ pub struct Group {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pid: Option<u32>,
     #[serde(flatten)]
-    pub figures: Figures,
+    pub figures: UsageFigures,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
-pub struct Figures {
+pub struct UsageFigures {
     /// Time with a compute process on the GPU.
     pub held_gpu_hours: Option<Number>,
     /// Utilization times time.
@@ -82,7 +82,7 @@ pub struct Figures {
     amounts: Amounts,
 }
 
-impl From<Amounts> for Figures {
+impl From<Amounts> for UsageFigures {
     fn from(amounts: Amounts) -> Self {
         let scaled = |amount: Option<f64>, unit: f64| amount.map(|amount| Number::significant(amount / unit, 6));
         Self {
@@ -133,7 +133,8 @@ impl Question for Usage {
         });
 
         let with_omitted = |groups: &[UsageGroup]| sum(groups.iter().map(|group| group.usage).chain([omitted.usage]));
-        let (count, total) = (found.len() + omitted.groups, with_omitted(&found));
+        let count = found.len() + omitted.groups;
+        let total = with_omitted(&found);
         let rest = found.split_off(limit.min(found.len()));
         let groups = found.into_iter().map(|group| Group::new(group, &gpus)).collect();
         let mut answer = Answer { span: period.span(), group_by, total: total.into(), count, groups };
@@ -168,7 +169,8 @@ impl Question for Usage {
 
 impl Answer {
     fn add_other(&mut self, context: &Context, rest: Amounts) {
-        let (listed, count) = (self.groups.len(), self.count);
+        let listed = self.groups.len();
+        let count = self.count;
         context.truncated(
             "groups",
             format!("Only {listed} of {count} groups are listed; the rest are summed as \"other\"."),

@@ -63,7 +63,9 @@ pub fn read(
     }
     let columns = context.columns(&wanted, stamps)?;
 
-    let (mut found, mut peaks, mut longest_wait_ms) = (Vec::new(), Vec::new(), 0);
+    let mut found = Vec::new();
+    let mut peaks = Vec::new();
+    let mut longest_wait_ms = 0;
     for (place, &SeriesRef { ref subject, metric }) in series.iter().enumerate() {
         let Some(device) = inventory.witness(subject) else {
             found.push(Aggregate::default());

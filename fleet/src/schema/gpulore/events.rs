@@ -45,7 +45,8 @@ fn exported_events(
     if !query.kinds.is_empty() && query.kinds.iter().all(|kind| kind.is_about_a_process()) {
         return Ok(Page::default());
     }
-    let (inventory, window) = (context.inventory()?, query.window);
+    let inventory = context.inventory()?;
+    let window = query.window;
     let severities =
         [Severity::Info, Severity::Warning, Severity::Critical].into_iter().filter(|&it| it >= query.min_severity);
     let mut matchers = selection.matchers.clone().any_of(key::SEVERITY, severities.map(exported::word));
@@ -55,7 +56,8 @@ fn exported_events(
     let all = selector(exported::EVENT).and(&matchers);
 
     // An event's point has its own time, not a step's end, so the range begins just before the window.
-    let (starts, length_ms) = (all.clone().equal(key::EDGE, exported::FIRST), window.length_ms() + 1);
+    let starts = all.clone().equal(key::EDGE, exported::FIRST);
+    let length_ms = window.length_ms() + 1;
     let count = format!("sum({})", starts.over(Fold::Count, length_ms));
     // The newest events all belong to the series whose last events are newest.
     let newest = format!("min(topk({}, {}))", query.limit.clamp(1, 1_000_000), starts.over(Fold::Max, length_ms));
@@ -91,6 +93,7 @@ fn describe_event(labels: &Labels, at: Timestamp) -> Option<Event> {
         reason: labels.text(key::REASON),
         count: labels.parsed(key::COUNT).unwrap_or(1),
         action: labels.word(key::ACTION),
+        pci_bus_id: labels.text(key::PCI_BUS_ID),
         xid: labels.parsed(key::XID),
         pid: labels.parsed(key::PID),
         process_name: labels.text(Label::Name.attribute()),

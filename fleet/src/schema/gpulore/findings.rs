@@ -48,7 +48,8 @@ impl Series {
 
 pub fn read(context: &Context, gpus: &[GpuId], window: Window) -> Result<Vec<(Subject, Episode)>, ReadError> {
     let inventory = context.inventory()?;
-    let (stamps, selection) = (context.api.stamps(window, inventory.step_ms(gpus)), inventory.select(gpus, window));
+    let stamps = context.api.stamps(window, inventory.step_ms(gpus));
+    let selection = inventory.select(gpus, window);
     context.api.note(
         "Findings are each node's own, of the day up to its last push. Only a node can tell which checks it skipped.",
     );

@@ -93,7 +93,8 @@ fn lists(context: &Context, inventory: &Inventory, rows: &[Row], is_asked: impl 
         named(instrument).filter_map(|row| identify(inventory, &row.labels).zip(row.value())).collect()
     };
     let asked = |row: &Row| inventory.find(&row.labels).filter(|&gpu| is_asked(gpu));
-    let (memory, utilization) = (by_process(exported::PROCESS_MEMORY_MAX), by_process(exported::PROCESS_UTILIZATION));
+    let memory = by_process(exported::PROCESS_MEMORY_MAX);
+    let utilization = by_process(exported::PROCESS_UTILIZATION);
     let mut lists: Lists =
         named(Instrument::of(Metric::ProcessCount)).filter_map(asked).map(|gpu| (gpu, Vec::new())).collect();
     for (process, (seen, labels)) in newest(inventory, named(exported::PROCESS_SEEN)) {
@@ -151,7 +152,8 @@ pub fn present(context: &Context, query: &PresentQuery) -> Result<Vec<LiveGpu>, 
     let named: Vec<_> =
         devices.iter().filter(|device| query.uuid.as_ref().is_some_and(|uuid| device.gpu.has_uuid(uuid))).collect();
     let is_needed = |device: &&&Device| {
-        let (host, index) = (&device.gpu.host, device.gpu.info.index);
+        let host = &device.gpu.host;
+        let index = device.gpu.info.index;
         query.index.is_none_or(|wanted| index == Some(wanted))
             && (query.uuid.is_none()
                 || named.iter().any(|named| (&named.gpu.host, named.gpu.info.index) == (host, index)))
@@ -174,7 +176,8 @@ pub fn present(context: &Context, query: &PresentQuery) -> Result<Vec<LiveGpu>, 
         }
     }
     let live = |device: &Device| {
-        let (id, current) = (device.gpu.id, device.last_seen.filter(|_| device.status == GpuStatus::Ok));
+        let id = device.gpu.id;
+        let current = device.last_seen.filter(|_| device.status == GpuStatus::Ok);
         let list = current.zip(lists.remove(&id)).map(|(seen, list)| {
             list.into_iter()
                 .filter(|(listed, _)| seen - *listed <= LIST_INTERVAL_MS)

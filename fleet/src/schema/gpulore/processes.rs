@@ -104,7 +104,8 @@ fn alternatives(filter: &ProcessFilter, base: Matchers) -> Vec<Matchers> {
 
 /// The first processes in the query's order, and how many match.
 fn rank(context: &Context, query: &ProcessQuery, stamps: Window, step_ms: i64) -> Result<Page<Identity>, ReadError> {
-    let (inventory, length_ms) = (context.inventory()?, stamps.length_ms());
+    let inventory = context.inventory()?;
+    let length_ms = stamps.length_ms();
     let selection = inventory.select(&query.gpus, query.window);
     // The alternatives repeat the matchers up to twelve times in one term.
     let fits = query.filter.conditions().all(|condition| condition.labels().count() == 1) || selection.matchers.fit(16);
@@ -158,7 +159,8 @@ pub fn read(context: &Context, query: &ProcessQuery) -> Result<Page<ProcessRecor
     let last_seen = of(exported::PROCESS_SEEN).folded(Fold::Max, context.api.now - stamps.start, &described());
     let last_seen = context.api.query(&last_seen, context.api.now)?;
     let last_seen = newest(inventory, &last_seen);
-    let (mean, max) = (exported::PROCESS_MEMORY, exported::PROCESS_MEMORY_MAX);
+    let mean = exported::PROCESS_MEMORY;
+    let max = exported::PROCESS_MEMORY_MAX;
     let terms = [(max, Fold::Max), (mean, Fold::Sum), (mean, Fold::Count), (mean, Fold::Last)]
         .map(|(instrument, fold)| of(instrument).folded(fold, stamps.length_ms(), BY_PROCESS));
     let [peak, sum, count, last] = context.api.each(terms, stamps.end)?.map(|rows| values(inventory, &rows));

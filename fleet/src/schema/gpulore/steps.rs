@@ -64,7 +64,8 @@ fn read<S, K: Eq + Hash, const N: usize>(
 
 fn step(metric: Metric, export_step_ms: i64, [count, sum, min, max]: [Option<f64>; 4]) -> Option<Step> {
     let count = count.filter(|&count| count > 0.0)?;
-    let (mean, max) = (in_unit(metric, sum? / count), in_unit(metric, max?));
+    let mean = in_unit(metric, sum? / count);
+    let max = in_unit(metric, max?);
     // Only a node's own diagnosis needs a gauge's last value, so the backend is spared it.
     let last = if metric.is_counter() { max } else { mean };
     Some(Step { min: in_unit(metric, min?), mean, max, last, covered_ms: (count * export_step_ms as f64) as i64 })
@@ -144,7 +145,8 @@ pub fn of_processes(
         let terms = |_: &(), length_ms| folds(&values, &maxima, length_ms, BY_PROCESS);
         let found = read(context, &[()], shared, terms, |labels| identify(inventory, labels))?;
         for (place, record, steps) in group {
-            let (own, life) = (found.get(&(0, identity(record))), Window::new(record.first_seen, record.last_seen + 1));
+            let own = found.get(&(0, identity(record)));
+            let life = Window::new(record.first_seen, record.last_seen + 1);
             let fill = |index| {
                 let shared_index = shared.index_of(steps.span(index).start);
                 // A shared step must not bring in a part of the process's life that its own leaves out.
