@@ -10,7 +10,7 @@ use gpulore_model::{
     Reading, SeriesRef, Step, Timestamp, Window, text,
 };
 
-use super::subject::Subject;
+use super::inquiry::Inquiry;
 use super::timeline::{self, Run, Timeline, Track};
 
 /// The XID by which the driver reports a change in the recovery that it asks for. Each takes the place of the last.
@@ -19,7 +19,7 @@ pub const RECOVERY_CHANGED: u32 = 154;
 const OVER_AFTER_MS: i64 = 15 * MINUTE_MS;
 
 pub struct Case<'a> {
-    pub subject: &'a Subject<'a>,
+    pub inquiry: &'a Inquiry<'a>,
     pub gpu: &'a Gpu,
     pub live: Option<&'a LiveGpu>,
     /// The time that is examined: the window that was asked for, and enough around it.
@@ -96,12 +96,12 @@ impl Case<'_> {
     /// Reads one more series, in the slots of `timeline`.
     pub fn read_track(&self, timeline: &Timeline, metric: Metric) -> Result<Track, ReadError> {
         let series = [SeriesRef::of_gpu(self.gpu.id, metric)];
-        Ok(timeline.read(1, |steps| self.subject.reader.steps(&series, steps))?.pop().unwrap_or_default())
+        Ok(timeline.read(1, |steps| self.inquiry.reader.steps(&series, steps))?.pop().unwrap_or_default())
     }
 
     pub fn read_aggregate(&self, metric: Metric, window: Window, detail: Detail) -> Result<Aggregate, ReadError> {
         let series = [SeriesRef::of_gpu(self.gpu.id, metric)];
-        Ok(self.subject.reader.aggregates(&series, window, detail)?.pop().unwrap_or_default())
+        Ok(self.inquiry.reader.aggregates(&series, window, detail)?.pop().unwrap_or_default())
     }
 
     pub fn read_peak(&self, metric: Metric, window: Window) -> Result<Option<f64>, ReadError> {
@@ -135,7 +135,7 @@ impl Case<'_> {
         if let Some(highest) = self.live_value(metric).filter(|&now| now > 0.0)
             && stretches.last().is_none_or(|last| last.ended_at.is_some())
         {
-            stretches.push(Raised { since: self.subject.now, ended_at: None, highest });
+            stretches.push(Raised { since: self.inquiry.now, ended_at: None, highest });
         }
         Ok(stretches)
     }
@@ -152,10 +152,10 @@ impl Case<'_> {
     /// The end of a recording that the span reaches and that does not go on, such as a log's.
     pub fn recording_ended_at(&self) -> Option<Timestamp> {
         let end = self.gpu.recorded?.end;
-        let is_silent = self.subject.now - end > OVER_AFTER_MS + 2 * self.gpu.interval_ms;
+        let is_silent = self.inquiry.now - end > OVER_AFTER_MS + 2 * self.gpu.interval_ms;
         // While the driver fails to answer, a job may well go on.
         let is_gone = self.live.is_some_and(|live| matches!(live.status, GpuStatus::Lost | GpuStatus::Missing));
-        let is_awaited = self.subject.present.is_some() && !self.gpu.imported && !is_gone;
+        let is_awaited = self.inquiry.present.is_some() && !self.gpu.imported && !is_gone;
         (end <= self.span.end && is_silent && !is_awaited).then_some(end)
     }
 
@@ -167,7 +167,7 @@ impl Case<'_> {
             // Lists may be read far less often than the rest.
             None => self.observed_until() - record.last_seen > MINUTE_MS + 12 * self.gpu.interval_ms,
         };
-        has_left.then(|| (record.last_seen + self.gpu.interval_ms).min(self.subject.now))
+        has_left.then(|| (record.last_seen + self.gpu.interval_ms).min(self.inquiry.now))
     }
 
     /// When a job's trouble that nothing else has ended came to an end, if it did.
@@ -208,7 +208,7 @@ impl Case<'_> {
     /// Whether it was in MIG mode during `window`.
     pub fn is_partitioned(&self, window: Window) -> bool {
         let was_there = |gpu: &Gpu| gpu.recorded.is_some_and(|all| all.intersect(window).is_some());
-        self.subject.inventory.iter().any(|gpu| gpu.is_instance_of(self.gpu) && was_there(gpu))
+        self.inquiry.inventory.iter().any(|gpu| gpu.is_instance_of(self.gpu) && was_there(gpu))
     }
 
     /// The other GPUs of the same model.
@@ -226,7 +226,7 @@ pub struct Raised {
 
 /// What is known of this machine besides its known GPUs.
 pub struct MachineCase<'a> {
-    pub subject: &'a Subject<'a>,
+    pub inquiry: &'a Inquiry<'a>,
     /// The events without a GPU, oldest first.
     pub events: Vec<Event>,
 }
@@ -238,7 +238,7 @@ impl MachineCase<'_> {
 
     /// The GPUs that the driver counts and has never named, of which a store therefore knows nothing.
     pub fn nameless(&self) -> impl Iterator<Item = &LiveGpu> {
-        let all = self.subject.present.into_iter().flat_map(|present| &present.snapshot.gpus);
+        let all = self.inquiry.present.into_iter().flat_map(|present| &present.snapshot.gpus);
         all.filter(|gpu| gpu.info.uuid.is_none() && gpu.status != GpuStatus::Ok)
     }
 }

@@ -12,9 +12,9 @@ use gpulore_model::{
 };
 use parking_lot::Mutex;
 
+use super::inquiry::Present;
 use super::machine::Machine;
 use super::rules::UNRESPONSIVE_MS;
-use super::subject::Present;
 use super::timeline::FINE_REACH_MS;
 
 /// A job's troubles take many minutes to show, so they need no more.

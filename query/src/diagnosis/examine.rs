@@ -1,17 +1,16 @@
 //! Runs the rules over a window, and over as much around it as it takes to see each episode begin and end.
 
 use std::collections::BTreeMap;
-use std::hash::{DefaultHasher, Hash, Hasher};
 
 use gpulore_model::time::{DAY_MS, HOUR_MS};
 use gpulore_model::{Action, Episode, Gpu, GpuId, Metric, ReadError, Timestamp, Window};
 
 use super::gather::{Host, gather};
+use super::inquiry::Inquiry;
 use super::merge::{merge, overlap};
 use super::rule::{Outcome, Rule, ended};
 use super::rules::RULES;
-use super::subject::Subject;
-use super::survey::{Skipped, Survey};
+use super::survey::{Skip, Survey};
 use super::timeline::FINE_REACH_MS;
 
 /// However short the window, a rule sees this much before its end.
@@ -27,26 +26,26 @@ pub struct Report {
     pub changed: Vec<Episode>,
     /// Whether one has begun or ended that the store does not know of.
     pub has_news: bool,
-    pub skipped: Vec<Skipped>,
+    pub skipped: Vec<Skip>,
     pub notes: Vec<String>,
     /// Whether a GPU had no check of its hardware at all, or one failed for want of a reading.
     pub hardware_is_unchecked: bool,
 }
 
-pub fn examine(subject: &Subject) -> Result<Report, ReadError> {
+pub fn examine(inquiry: &Inquiry) -> Result<Report, ReadError> {
     let mut report = Report::default();
     let mut survey = Survey::default();
     // Logs are grouped apart from this machine, even under its name.
     let mut hosts: BTreeMap<Option<&str>, Vec<&Gpu>> = BTreeMap::new();
-    hosts.extend(subject.with_machine.then_some((None, Vec::new())));
-    for gpu in subject.gpus {
+    hosts.extend(inquiry.with_machine.then_some((None, Vec::new())));
+    for gpu in inquiry.gpus {
         hosts.entry(gpu.imported.then_some(&gpu.host)).or_default().push(gpu);
     }
     for (log, gpus) in hosts {
-        let examination = Examination::new(subject, gpus, log.is_none() && subject.with_machine);
+        let examination = Examination::new(inquiry, gpus, log.is_none() && inquiry.with_machine);
         let stored = examination.stored()?;
         for episode in examination.run(&stored, &mut survey)? {
-            let is_wanted = episode.touches(subject.window) || (subject.present.is_some() && episode.is_active());
+            let is_wanted = episode.touches(inquiry.window) || (inquiry.present.is_some() && episode.is_active());
             let twin = stored.iter().find(|twin| twin.id == episode.id);
             let was_active = twin.is_some_and(Episode::is_active);
             report.has_news |= log.is_none() && was_active != episode.is_active() && (is_wanted || was_active);
@@ -54,13 +53,13 @@ pub fn examine(subject: &Subject) -> Result<Report, ReadError> {
             report.episodes.extend(is_wanted.then_some(episode));
         }
     }
-    report.hardware_is_unchecked = survey.finish(subject, &mut report.skipped, &mut report.notes);
+    report.hardware_is_unchecked = survey.finish(inquiry, &mut report.skipped, &mut report.notes);
     Ok(report)
 }
 
-/// One machine's part of a subject.
+/// One machine's part of a inquiry.
 struct Examination<'a> {
-    subject: &'a Subject<'a>,
+    inquiry: &'a Inquiry<'a>,
     selected: Vec<GpuId>,
     /// The selected GPUs, and the others that could be their peers.
     gpus: Vec<&'a Gpu>,
@@ -80,27 +79,27 @@ struct Pass<'a> {
 }
 
 impl<'a> Examination<'a> {
-    fn new(subject: &'a Subject<'a>, mut gpus: Vec<&'a Gpu>, with_machine: bool) -> Self {
+    fn new(inquiry: &'a Inquiry<'a>, mut gpus: Vec<&'a Gpu>, with_machine: bool) -> Self {
         let selected: Vec<GpuId> = gpus.iter().map(|gpu| gpu.id).collect();
         let first = gpus.first().copied();
         let is_peer = |gpu: &&Gpu| {
             let is_beside = first.is_some_and(|own| own.host == gpu.host && own.imported == gpu.imported);
             is_beside && !gpu.is_mig() && !gpu.retired && !selected.contains(&gpu.id)
         };
-        gpus.extend(subject.inventory.iter().filter(is_peer));
+        gpus.extend(inquiry.inventory.iter().filter(is_peer));
         let needed = RULES.iter().flat_map(|rule| rule.spec().needs).flat_map(|any_of| *any_of).copied().collect();
-        let end = if subject.present.is_some() { subject.window.end.max(subject.now + 1) } else { subject.window.end };
-        Self { subject, selected, gpus, with_machine, needed, end }
+        let end = if inquiry.present.is_some() { inquiry.window.end.max(inquiry.now + 1) } else { inquiry.window.end };
+        Self { inquiry, selected, gpus, with_machine, needed, end }
     }
 
     fn usual_start(&self) -> Timestamp {
-        self.subject.window.start.min(self.end - LOOK_BACK_MS).max(Timestamp::EPOCH).floor(HOUR_MS)
+        self.inquiry.window.start.min(self.end - LOOK_BACK_MS).max(Timestamp::EPOCH).floor(HOUR_MS)
     }
 
     fn stored(&self) -> Result<Vec<Episode>, ReadError> {
         // After the clock has stepped back, an open episode may begin in the future.
-        let end = if self.subject.present.is_some() { Timestamp::MAX } else { self.end };
-        let mut stored = self.subject.reader.episodes(&self.selected, Window::new(self.usual_start(), end))?;
+        let end = if self.inquiry.present.is_some() { Timestamp::MAX } else { self.end };
+        let mut stored = self.inquiry.reader.episodes(&self.selected, Window::new(self.usual_start(), end))?;
         stored.retain(|episode| episode.gpu.is_some() || self.with_machine);
         Ok(stored)
     }
@@ -113,7 +112,7 @@ impl<'a> Examination<'a> {
         survey.notes.append(&mut pass.host.notes);
         let recorded_until = self.gpus.iter().filter_map(|gpu| Some(gpu.recorded?.end)).max();
         // A sample stands for an interval, so the newest may end after now.
-        let until = recorded_until.unwrap_or(self.end).min(self.subject.now);
+        let until = recorded_until.unwrap_or(self.end).min(self.inquiry.now);
         if self.end >= until {
             return self.settle(stored.to_vec(), pass);
         }
@@ -122,7 +121,7 @@ impl<'a> Examination<'a> {
         let mut found = pass.episodes;
         found.retain(|episode| !stored.iter().any(|known| overlap(known, episode)));
         for end in [(self.end + FINE_REACH_MS).min(until + 1), until + 1] {
-            if found.iter().any(|episode| episode.is_active() && episode.touches(self.subject.window)) {
+            if found.iter().any(|episode| episode.is_active() && episode.touches(self.inquiry.window)) {
                 let mut later = self.pass(Window::new(pass.span.start, end))?;
                 later.episodes.retain(|later| found.iter().any(|known| known.is_active() && overlap(known, later)));
                 found = self.settle(found, later)?;
@@ -146,7 +145,7 @@ impl<'a> Examination<'a> {
                 gpu.and_then(|gpu| gpu.recorded).is_some_and(|recorded| recorded.start < start)
                     && first_slots.is_none_or(|slots| episode.since < slots[1].end)
                     && episode.since >= start
-                    && episode.touches(self.subject.window)
+                    && episode.touches(self.inquiry.window)
                     && !stored.iter().any(|known| overlap(known, episode))
             };
             if !pass.episodes.iter().any(is_cut) {
@@ -157,7 +156,7 @@ impl<'a> Examination<'a> {
     }
 
     fn pass(&self, span: Window) -> Result<Pass<'a>, ReadError> {
-        let host = gather(self.subject, &self.gpus, &self.needed, span)?;
+        let host = gather(self.inquiry, &self.gpus, &self.needed, span)?;
         let mut episodes = Vec::new();
         let mut too_early = BTreeMap::new();
         for rule in RULES {
@@ -204,10 +203,9 @@ fn rule_of(episode: &Episode) -> Option<&'static dyn Rule> {
 
 /// Gives an episode its GPU, and an id that follows from what it is, so that a log's are the same each time.
 fn identify(mut episode: Episode, gpu: Option<&Gpu>) -> Episode {
-    let mut hasher = DefaultHasher::new();
-    let identity = gpu.map(|gpu| (gpu.id, &gpu.info.uuid));
-    (identity, episode.kind, &episode.variant, episode.since).hash(&mut hasher);
-    episode.id = format!("{:012x}", hasher.finish() >> 16);
+    let whose = gpu.map(|gpu| gpu.info.uuid.clone().unwrap_or(gpu.id.0.to_string())).unwrap_or_default();
+    let what = format!("{whose} {} {} {}", episode.kind.word(), episode.variant, episode.since.0);
+    episode.id = format!("{:x}{:08x}", episode.since.0 / 1000, crc32fast::hash(what.as_bytes()));
     episode.gpu = gpu.map(|gpu| gpu.id);
     if let Some(recorded) = gpu.filter(|gpu| gpu.retired && episode.is_active()).and_then(|gpu| gpu.recorded) {
         episode.ended_at = Some(recorded.end.max(episode.since));

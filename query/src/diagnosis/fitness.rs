@@ -1,6 +1,6 @@
 //! Whether this machine is fit for jobs: the yes or no that a scheduler or a probe asks for.
 
-use gpulore_model::exported::word;
+use gpulore_model::exported::{key, word};
 use gpulore_model::time::{SECOND_MS, format_duration_ms, parse_duration_ms};
 use gpulore_model::{
     Absence, DriverState, Episode, FindingKind, Gpu, GpuStatus, LiveGpu, Metric, Severity, SourceHealth, Trouble, text,
@@ -8,9 +8,9 @@ use gpulore_model::{
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::inquiry::Present;
 use super::machine::Machine;
 use super::rules::RULES;
-use super::subject::Present;
 use crate::arguments::{self, Arguments};
 use crate::error::{Error, in_argument};
 use crate::schema;
@@ -112,7 +112,7 @@ fn makes_unfit(episode: &Episode, is_strict: bool) -> bool {
 
 /// `GPU 3: XID 79 (reboot)`: short, since a scheduler shows only the start of it.
 fn reason(episode: &Episode, gpu: Option<&Gpu>) -> String {
-    let what = match (gpu, episode.number("xid")) {
+    let what = match (gpu, episode.number(key::XID)) {
         (Some(gpu), Some(xid)) => format!("{}: XID {xid}", gpu.label()),
         (Some(gpu), None) => format!("{}: {}", gpu.label(), episode.kind.word()),
         (None, _) => episode.summary.trim_end_matches('.').into(),

@@ -9,7 +9,7 @@ use gpulore_model::{
 };
 
 use super::case::{Case, MachineCase, RECOVERY_CHANGED, life};
-use super::subject::Subject;
+use super::inquiry::Inquiry;
 use super::timeline::{FINE_REACH_MS, Timeline};
 
 /// What a job does to a GPU. These are read slot by slot.
@@ -60,7 +60,7 @@ pub struct Host<'a> {
 
 /// Reads `gpus`, which are one machine's, with a screen of each metric in `needed`.
 pub fn gather<'a>(
-    subject: &'a Subject<'a>,
+    inquiry: &'a Inquiry<'a>,
     gpus: &[&'a Gpu],
     needed: &[Metric],
     span: Window,
@@ -76,20 +76,20 @@ pub fn gather<'a>(
 
     let observed = gpus.iter().filter_map(|gpu| gpu.recorded?.intersect(span)).reduce(Window::union);
     let interval_ms = gpus.iter().map(|gpu| gpu.interval_ms).min().unwrap_or_default();
-    let timeline = observed.map(|observed| Timeline::new(observed, subject.window.end, interval_ms));
+    let timeline = observed.map(|observed| Timeline::new(observed, inquiry.window.end, interval_ms));
     let timeline = Rc::new(timeline.unwrap_or_default());
     let tracked = series(&TRACKED);
-    let mut tracks = timeline.read(tracked.len(), |steps| subject.reader.steps(&tracked, steps))?.into_iter();
-    let mut aggregates = subject.reader.aggregates(&series(&screened), span, Detail::Spread)?.into_iter();
+    let mut tracks = timeline.read(tracked.len(), |steps| inquiry.reader.steps(&tracked, steps))?.into_iter();
+    let mut aggregates = inquiry.reader.aggregates(&series(&screened), span, Detail::Spread)?.into_iter();
     let mut notes = Vec::new();
-    let events = read_events(subject, gpus, span, &mut notes)?;
-    let processes = read_processes(subject, &ids, observed, &mut notes)?;
+    let events = read_events(inquiry, gpus, span, &mut notes)?;
+    let processes = read_processes(inquiry, &ids, observed, &mut notes)?;
 
     let case = |&gpu: &&'a Gpu| {
         let is_this = |live: &&LiveGpu| !gpu.imported && live.info.uuid.as_ref().is_some_and(|uuid| gpu.has_uuid(uuid));
-        let live = subject.present.and_then(|present| present.snapshot.gpus.iter().find(is_this));
+        let live = inquiry.present.and_then(|present| present.snapshot.gpus.iter().find(is_this));
         let last_reading = match (live.and_then(|live| live.reading.clone()), gpu.recorded) {
-            (None, Some(recorded)) => read_last(subject, gpu, recorded.end.min(span.end))?,
+            (None, Some(recorded)) => read_last(inquiry, gpu, recorded.end.min(span.end))?,
             (reading, _) => reading,
         };
         let is_own = |owner: Option<GpuId>, event: &Event| match owner {
@@ -103,7 +103,7 @@ pub fn gather<'a>(
             main_holders[timeline.within(life(holder))].fill(Some(index));
         }
         Ok(Case {
-            subject,
+            inquiry,
             gpu,
             live,
             span,
@@ -119,7 +119,7 @@ pub fn gather<'a>(
     };
     let cases = gpus.iter().map(case).collect::<Result<_, ReadError>>()?;
     let events = events.into_iter().filter(|(owner, _)| owner.is_none()).map(|(_, event)| event).collect();
-    Ok(Host { cases, machine: MachineCase { subject, events }, notes })
+    Ok(Host { cases, machine: MachineCase { inquiry, events }, notes })
 }
 
 fn is_job(process: &Process) -> bool {
@@ -127,10 +127,10 @@ fn is_job(process: &Process) -> bool {
 }
 
 /// A GPU's last values. Its slow series stand for longer than the others, so its very last moment may lack those.
-fn read_last(subject: &Subject, gpu: &Gpu, end: Timestamp) -> Result<Option<Reading>, ReadError> {
+fn read_last(inquiry: &Inquiry, gpu: &Gpu, end: Timestamp) -> Result<Option<Reading>, ReadError> {
     let mut last: Option<Reading> = None;
     for before_ms in [1, 10 * gpu.interval_ms] {
-        if let Some(reading) = subject.reading_at(gpu.id, end - before_ms)? {
+        if let Some(reading) = inquiry.reading_at(gpu.id, end - before_ms)? {
             let known = &mut last.get_or_insert_default().values;
             reading.values.into_iter().for_each(|(metric, value)| _ = known.entry(metric).or_insert(value));
         }
@@ -139,10 +139,10 @@ fn read_last(subject: &Subject, gpu: &Gpu, end: Timestamp) -> Result<Option<Read
 }
 
 /// Oldest first.
-fn read_events(subject: &Subject, gpus: &[&Gpu], span: Window, notes: &mut Vec<String>) -> Result<Events, ReadError> {
+fn read_events(inquiry: &Inquiry, gpus: &[&Gpu], span: Window, notes: &mut Vec<String>) -> Result<Events, ReadError> {
     let read = |window, kinds: &[EventKind], min_severity| {
         let gpus = gpus.iter().map(|gpu| gpu.id).collect();
-        subject.events(&EventQuery { gpus, window, kinds: kinds.to_vec(), min_severity, limit: MOST_EVENTS })
+        inquiry.events(&EventQuery { gpus, window, kinds: kinds.to_vec(), min_severity, limit: MOST_EVENTS })
     };
     // A GPU that was lost before the span has been silent since.
     let silences = gpus.iter().filter(|gpu| !gpu.retired).filter_map(|gpu| Some(gpu.recorded?.end - HOUR_MS));
@@ -172,18 +172,18 @@ fn read_events(subject: &Subject, gpus: &[&Gpu], span: Window, notes: &mut Vec<S
 
 /// The longest-lived processes of the window and the day before its end, the one with the most memory first.
 fn read_processes(
-    subject: &Subject,
+    inquiry: &Inquiry,
     gpus: &[GpuId],
     observed: Option<Window>,
     notes: &mut Vec<String>,
 ) -> Result<Vec<ProcessRecord>, ReadError> {
-    let Some(observed) = observed.filter(|_| !subject.processes_hidden) else { return Ok(Vec::new()) };
-    let end = subject.window.end.min(observed.end);
-    let window = Window::new(subject.window.start.min(end - DAY_MS).floor(HOUR_MS), end);
+    let Some(observed) = observed.filter(|_| !inquiry.processes_hidden) else { return Ok(Vec::new()) };
+    let end = inquiry.window.end.min(observed.end);
+    let window = Window::new(inquiry.window.start.min(end - DAY_MS).floor(HOUR_MS), end);
     let limit = MOST_PROCESSES_PER_GPU * gpus.len();
     let read = |window| {
         let filter = ProcessFilter::default();
-        subject.reader.processes(&ProcessQuery {
+        inquiry.reader.processes(&ProcessQuery {
             gpus: gpus.to_vec(),
             window,
             filter,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use gpulore_model::{Clock, Deadline, Gpu, Health, Hints, History, Live, ReadError, SourceHealth, Window};
 
 use super::examine::{Report, examine};
-use super::subject::{Present, Subject};
+use super::inquiry::{Inquiry, Present};
 
 /// This machine, as someone may see it.
 #[derive(Clone)]
@@ -35,7 +35,7 @@ impl Machine {
         let inventory = reader.gpus()?;
         let gpus: Vec<Gpu> = inventory.iter().filter(|gpu| !gpu.imported && !gpu.is_mig()).cloned().collect();
         let sources: Vec<SourceHealth> = self.health.iter().flat_map(|part| part.sources()).collect();
-        let report = examine(&Subject {
+        let report = examine(&Inquiry {
             reader: reader.as_ref(),
             gpus: &gpus,
             inventory: &inventory,

@@ -51,7 +51,7 @@ fn energy_restart_in_slots(case: &Case, steps: &[(Window, Step)]) -> Result<Opti
     for place in falls.take(MOST_FALLS) {
         let slot = steps[place].0;
         let raw = if slot.length_ms() <= 3 * HOUR_MS {
-            case.subject.reader.samples(&series, slot)?.concat()
+            case.inquiry.reader.samples(&series, slot)?.concat()
         } else {
             Vec::new()
         };

@@ -3,6 +3,7 @@
 use gpulore_model::{Action, Episode, FindingKind, Metric, ProcessRecord, ReadError, Severity, Timestamp};
 
 use super::case::{Case, MachineCase};
+use super::inquiry::Inquiry;
 
 pub trait Rule: Sync {
     fn spec(&self) -> Spec;
@@ -15,6 +16,16 @@ pub trait Rule: Sync {
     /// The troubles of this machine that are no known GPU's.
     fn judge_machine(&self, _machine: &MachineCase) -> Vec<Episode> {
         Vec::new()
+    }
+
+    /// Why it cannot be checked, where that is not for want of a metric in its `Spec`.
+    fn obstacle(&self, _case: &Case) -> Option<String> {
+        None
+    }
+
+    /// The same for all of this machine's GPUs at once.
+    fn obstacle_of_machine(&self, _inquiry: &Inquiry) -> Option<String> {
+        None
     }
 
     /// Ends an open episode that `judge` no longer gives, but only on evidence that its cause has gone.

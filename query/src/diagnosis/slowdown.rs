@@ -126,7 +126,7 @@ fn by_mask(case: &Case, reason: &Reason) -> Result<Vec<Sighting>, ReadError> {
     }
     let series = [SeriesRef::of_gpu(case.gpu.id, Metric::ThrottleReasons)];
     for window in mixed {
-        let samples = case.subject.reader.samples(&series, window)?.pop().unwrap_or_default();
+        let samples = case.inquiry.reader.samples(&series, window)?.pop().unwrap_or_default();
         // A log's spacing may have been another than its latest.
         let interval_ms = case.read_aggregate(Metric::ThrottleReasons, window, Detail::Mean)?.resolution_ms;
         for (place, &(at, _)) in samples.iter().enumerate().filter(|(_, sample)| (reason.is_in)(sample.1 as u64)) {

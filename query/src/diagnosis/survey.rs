@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use gpulore_model::{Absence, FindingKind, Metric, SourceHealth, text};
 
 use super::case::Case;
+use super::inquiry::Inquiry;
 use super::rules::RULES;
-use super::subject::Subject;
 
 /// A check that could not be made for want of data or permission.
 #[derive(Debug)]
-pub struct Skipped {
+pub struct Skip {
     pub check: FindingKind,
     pub reason: String,
 }
@@ -28,7 +28,7 @@ pub struct Survey {
 impl Survey {
     pub fn add(&mut self, case: &Case, too_early: impl Fn(FindingKind) -> Option<&'static str>) {
         // A GPU without samples lowers the coverage, which says it all.
-        if case.gpu.recorded.and_then(|all| all.intersect(case.subject.window)).is_none() {
+        if case.gpu.recorded.and_then(|all| all.intersect(case.inquiry.window)).is_none() {
             self.hardware_is_unchecked |= case.gpu.imported;
             return;
         }
@@ -52,14 +52,9 @@ impl Survey {
             }
         }
         self.hardware_is_unchecked |= !has_a_hardware_check;
-        if case.gpu.imported {
-            skips.insert(FindingKind::Xid, "an imported log holds no XIDs".into());
-        }
-        if let Some(reason) = unreadable_processes(case) {
-            skips.insert(FindingKind::IdleHolder, reason);
-        }
+        skips.extend(RULES.iter().filter_map(|rule| Some((rule.spec().kind, rule.obstacle(case)?))));
 
-        let many_hosts = case.subject.gpus.iter().any(|gpu| gpu.host != case.gpu.host);
+        let many_hosts = case.inquiry.gpus.iter().any(|gpu| gpu.host != case.gpu.host);
         let name = if many_hosts { format!("{} {}", text::inert(&case.gpu.host), case.label()) } else { case.label() };
         for skip in skips {
             self.skipped.entry(skip).or_default().push(name.clone());
@@ -70,42 +65,37 @@ impl Survey {
     }
 
     /// Adds the skips and the notes, and tells whether any hardware went unchecked.
-    pub fn finish(mut self, subject: &Subject, skipped: &mut Vec<Skipped>, notes: &mut Vec<String>) -> bool {
+    pub fn finish(mut self, inquiry: &Inquiry, skipped: &mut Vec<Skip>, notes: &mut Vec<String>) -> bool {
         let on = |gpus: &[String]| match gpus {
-            _ if gpus.len() == subject.gpus.len() => String::new(),
+            _ if gpus.len() == inquiry.gpus.len() => String::new(),
             [a, b, c, d, rest @ ..] if !rest.is_empty() => format!(" ({a}, {b}, {c}, {d} and {} more)", rest.len()),
             _ => format!(" ({})", gpus.join(", ")),
         };
         for ((check, cause), gpus) in &self.skipped {
-            skipped.push(Skipped { check: *check, reason: format!("{cause}{}", on(gpus)) });
+            skipped.push(Skip { check: *check, reason: format!("{cause}{}", on(gpus)) });
         }
         notes.append(&mut self.notes);
         for ((cause, checks), gpus) in &self.excused {
             let names: Vec<_> = checks.iter().map(|check| check.word()).collect();
             notes.push(format!("Not checked for {}: {cause}{}.", names.join(", "), on(gpus)));
         }
-        if subject.processes_hidden {
+        if inquiry.processes_hidden {
             notes.push("Processes are hidden, so each GPU's memory and work are judged as a whole.".into());
         }
-        if subject.gpus.iter().all(|gpu| gpu.imported) {
+        if inquiry.gpus.iter().all(|gpu| gpu.imported) {
             return self.hardware_is_unchecked;
         }
 
-        if let Some(why) = subject.failure_of(SourceHealth::OWNERS).filter(|_| subject.present.is_some()) {
-            // Peers are told by their owners.
-            let reason = format!("the owners of processes cannot be read: {why}");
-            skipped.push(Skipped { check: FindingKind::Straggler, reason });
+        for rule in RULES {
+            if let Some(reason) = rule.obstacle_of_machine(inquiry) {
+                self.hardware_is_unchecked |= rule.spec().hardware;
+                skipped.push(Skip { check: rule.spec().kind, reason });
+            }
         }
-        match subject.failure_of(SourceHealth::KERNEL_LOG) {
-            Some(why) if subject.works(SourceHealth::NVML_EVENTS) => {
-                notes.push(format!("XIDs come from NVML alone, since the kernel log cannot be read: {why}."));
-            }
-            Some(why) => {
-                let reason = format!("neither NVML's events nor the kernel log can be read: {why}");
-                skipped.push(Skipped { check: FindingKind::Xid, reason });
-                self.hardware_is_unchecked = true;
-            }
-            None => {}
+        if let Some(why) =
+            inquiry.failure_of(SourceHealth::KERNEL_LOG).filter(|_| inquiry.works(SourceHealth::NVML_EVENTS))
+        {
+            notes.push(format!("XIDs come from NVML alone, since the kernel log cannot be read: {why}."));
         }
         self.hardware_is_unchecked
     }
@@ -130,10 +120,4 @@ fn why_wanting(case: &Case, any_of: &[Metric]) -> Option<String> {
     };
     let failed = any_of.iter().find(has_failed)?;
     Some(format!("{} cannot be read: {}", failed.name(), reading.unavailable.get(failed)?))
-}
-
-fn unreadable_processes(case: &Case) -> Option<String> {
-    let live =
-        case.live.filter(|live| live.reading.is_some() && live.list_absence.is_some_and(Absence::is_a_failure))?;
-    Some(format!("the process list cannot be read: {}", live.processes.as_ref().err()?))
 }

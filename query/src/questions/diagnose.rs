@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::context::Context;
-use crate::diagnosis::{self, NAMELESS_INDEX, Present, Report, Subject};
+use crate::diagnosis::{self, Inquiry, NAMELESS_INDEX, Present, Report};
 use crate::envelope::Envelope;
 use crate::number::Number;
 use crate::period::{Period, Scope, Span, reaches};
@@ -260,7 +260,7 @@ fn examine(
     let lacks_a_driver = present.is_some_and(|present| present.snapshot.gpus.is_empty());
     let with_machine =
         is_about_this_machine(context, scope, period) || (lacks_a_driver && gpus.iter().any(|gpu| !gpu.imported));
-    let subject = Subject {
+    let inquiry = Inquiry {
         reader: context.querier()?,
         gpus,
         inventory: &period.inventory,
@@ -271,14 +271,14 @@ fn examine(
         sources: &sources,
         processes_hidden: context.hides_processes,
     };
-    let report = diagnosis::examine(&subject)?;
+    let report = diagnosis::examine(&inquiry)?;
     // An id that is handed out must be the one that is stored.
     let sees_as_the_owner = context.hides_processes == context.recorder.hides_processes;
     match context.recorder.evaluator.filter(|_| report.has_news && present.is_some() && sees_as_the_owner) {
         Some(evaluator) => {
             evaluator.catch_up();
             let querier = context.fresh_querier()?;
-            Ok(diagnosis::examine(&Subject { reader: querier.as_ref(), ..subject })?)
+            Ok(diagnosis::examine(&Inquiry { reader: querier.as_ref(), ..inquiry })?)
         }
         None => Ok(report),
     }

@@ -26,10 +26,10 @@ impl Rule for DriverUnavailable {
     }
 
     fn judge_machine(&self, machine: &MachineCase) -> Vec<Episode> {
-        let subject = machine.subject;
-        let known = subject.inventory.iter().filter(|gpu| !gpu.imported && !gpu.retired && !gpu.is_mig()).count();
-        let only_reads_logs = known == 0 && !subject.inventory.is_empty();
-        let (advice, since, cause) = match subject.present.map(|present| &present.driver) {
+        let inquiry = machine.inquiry;
+        let known = inquiry.inventory.iter().filter(|gpu| !gpu.imported && !gpu.retired && !gpu.is_mig()).count();
+        let only_reads_logs = known == 0 && !inquiry.inventory.is_empty();
+        let (advice, since, cause) = match inquiry.present.map(|present| &present.driver) {
             Some(DriverState::Failing { since, cause }) if !only_reads_logs => (FAILING, since, cause),
             Some(DriverState::NotInstalled { since, cause }) if known > 0 => (NOT_INSTALLED, since, cause),
             _ => return Vec::new(),
@@ -43,7 +43,7 @@ impl Rule for DriverUnavailable {
 
     fn conclude_machine(&self, machine: &MachineCase, _open: &Episode) -> Option<Timestamp> {
         // A driver that is still absent has ceased to matter, since the rule no longer gives it.
-        let is_known = machine.subject.present?.driver != DriverState::Unknown;
-        is_known.then_some(machine.subject.now)
+        let is_known = machine.inquiry.present?.driver != DriverState::Unknown;
+        is_known.then_some(machine.inquiry.now)
     }
 }

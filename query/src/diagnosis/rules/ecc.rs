@@ -41,7 +41,7 @@ impl Rule for Ecc {
             let lifetime = case.highest(Metric::EccUncorrectedLifetime);
             episodes.push(Episode {
                 variant: "uncorrected".into(),
-                process: blame::only_job(case.subject.reader, case.gpu.id, since)?,
+                process: blame::only_job(case.inquiry.reader, case.gpu.id, since)?,
                 summary: format!("{} had {} that ECC could not correct.", case.label(), counted(count, "memory error")),
                 evidence: evidence([("uncorrected_errors", Some(count)), ("lifetime_errors", lifetime)]),
                 ..SPEC.episode(UNCORRECTED, since, ended_at)

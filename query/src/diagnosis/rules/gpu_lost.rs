@@ -53,7 +53,7 @@ impl Rule for GpuLost {
         let state = present_state(case);
         if state.is_some() {
             let last_seen = case.live.and_then(|live| live.last_seen).or(case.gpu.recorded.map(|all| all.end));
-            add(&mut losses, Loss { since: last_seen.unwrap_or(case.subject.now), ended_at: None, logged: None });
+            add(&mut losses, Loss { since: last_seen.unwrap_or(case.inquiry.now), ended_at: None, logged: None });
         }
 
         let wants_a_reset = case.live.is_some_and(|live| live.fault == Some(Absence::ResetRequired));
@@ -64,10 +64,10 @@ impl Rule for GpuLost {
                 (None, Some(_)) => "was lost, and has come back",
                 (None, None) => state.unwrap_or("was lost, and has not been seen since"),
             };
-            let unseen_ms = (loss.ended_at.unwrap_or(case.subject.now) - loss.since).max(0);
+            let unseen_ms = (loss.ended_at.unwrap_or(case.inquiry.now) - loss.since).max(0);
             let advice = if wants_a_reset && loss.logged.is_none() { WANTS_A_RESET } else { GONE };
             Ok(Episode {
-                process: blame::only_job(case.subject.reader, case.gpu.id, loss.since)?,
+                process: blame::only_job(case.inquiry.reader, case.gpu.id, loss.since)?,
                 summary: format!("{} {what}.", case.label()),
                 evidence: evidence([("unseen_seconds", seconds(unseen_ms)), ("times_lost", Some(times_lost))]),
                 ..SPEC.episode(advice, loss.since, loss.ended_at)
@@ -89,7 +89,7 @@ impl Rule for GpuLost {
                 let recorded = gpu.recorded.filter(|_| is_there && !gpu.imported)?;
                 (recorded.end - event.at > MINUTE_MS).then_some(recorded.start.max(event.at))
             };
-            let back_at = machine.subject.inventory.iter().find_map(answers_there);
+            let back_at = machine.inquiry.inventory.iter().find_map(answers_there);
             episodes.push(Episode {
                 variant: address.clone(),
                 summary: text::inert(&format!("The GPU at {address} {what}.")),
@@ -101,7 +101,7 @@ impl Rule for GpuLost {
             Some(Episode {
                 summary: format!("{label} is counted by the driver, but has never answered."),
                 evidence: evidence([("times_lost", Some(1.0))]),
-                ..SPEC.episode(GONE, machine.subject.now, None)
+                ..SPEC.episode(GONE, machine.inquiry.now, None)
             })
         };
         let lost = machine.nameless().filter(|gpu| gpu.status == GpuStatus::Lost);
@@ -112,7 +112,7 @@ impl Rule for GpuLost {
     fn conclude(&self, case: &Case, open: &Episode) -> Result<Option<Episode>, ReadError> {
         let answers = case.live.is_some_and(|live| live.status == GpuStatus::Ok);
         let summary = format!("{} was lost, and has come back.", case.label());
-        Ok(ended(&Episode { summary, ..open.clone() }, answers.then_some(case.subject.now)))
+        Ok(ended(&Episode { summary, ..open.clone() }, answers.then_some(case.inquiry.now)))
     }
 
     fn conclude_machine(&self, machine: &MachineCase, open: &Episode) -> Option<Timestamp> {
@@ -121,7 +121,7 @@ impl Rule for GpuLost {
         }
         let is_still_nameless =
             machine.nameless().any(|gpu| gpu.info.index.map(f64::from) == open.number(NAMELESS_INDEX));
-        (machine.subject.present?.driver == DriverState::Running && !is_still_nameless).then_some(machine.subject.now)
+        (machine.inquiry.present?.driver == DriverState::Running && !is_still_nameless).then_some(machine.inquiry.now)
     }
 }
 
@@ -177,7 +177,7 @@ fn return_after(case: &Case, loss: &Event) -> Result<Option<Timestamp>, ReadErro
         Some(Cause::InitFailed) => restart::after(case, loss.at)?.or(was_silent()?.then(seen_again).flatten()),
         _ => {
             let returned = case.events.iter().find(|event| event.kind == EventKind::GpuReturned && event.at > loss.at);
-            let answers = case.live.filter(|live| live.status == GpuStatus::Ok).map(|_| case.subject.now);
+            let answers = case.live.filter(|live| live.status == GpuStatus::Ok).map(|_| case.inquiry.now);
             returned.map(|event| event.at).or_else(seen_again).or(answers)
         }
     })

@@ -26,12 +26,12 @@ impl Rule for GpuUnresponsive {
     }
 
     fn judge(&self, case: &Case, _host: &[Case]) -> Result<Outcome, ReadError> {
-        let found = case.live.and_then(|live| describe(live, &case.label(), case.subject.now));
+        let found = case.live.and_then(|live| describe(live, &case.label(), case.inquiry.now));
         Ok(Outcome::Judged(found.into_iter().collect()))
     }
 
     fn judge_machine(&self, machine: &MachineCase) -> Vec<Episode> {
-        let found = |gpu| of_nameless(gpu, |label| describe(gpu, label, machine.subject.now));
+        let found = |gpu| of_nameless(gpu, |label| describe(gpu, label, machine.inquiry.now));
         machine.nameless().filter_map(found).collect()
     }
 
@@ -39,12 +39,12 @@ impl Rule for GpuUnresponsive {
         // Any answer ends it, an error too: that is another finding's matter.
         let has_answered =
             case.live.is_some_and(|live| !matches!(live.status, GpuStatus::Stale | GpuStatus::Unobserved));
-        Ok(ended(open, has_answered.then_some(case.subject.now)))
+        Ok(ended(open, has_answered.then_some(case.inquiry.now)))
     }
 
     fn conclude_machine(&self, machine: &MachineCase, _open: &Episode) -> Option<Timestamp> {
         let all_answer = machine.nameless().all(|gpu| gpu.status != GpuStatus::Stale);
-        (machine.subject.present?.driver == DriverState::Running && all_answer).then_some(machine.subject.now)
+        (machine.inquiry.present?.driver == DriverState::Running && all_answer).then_some(machine.inquiry.now)
     }
 }
 

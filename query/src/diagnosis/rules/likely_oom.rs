@@ -89,7 +89,7 @@ impl Gpu<'_> {
             order: ProcessOrder::PeakMemory,
             limit: 4 * MOST_EXITS,
         };
-        let mut records = case.subject.reader.processes(&query)?.items;
+        let mut records = case.inquiry.reader.processes(&query)?.items;
         records.retain(|record| {
             record.process.is_holder() && record.last_seen < span.end + self.just_before_ms && self.has_left(record)
         });
@@ -109,7 +109,7 @@ impl Gpu<'_> {
             return Ok(None);
         }
         let series = [SeriesRef::of_gpu(self.case.gpu.id, Metric::MemoryUsed)];
-        let samples = self.case.subject.reader.samples(&series, last_full)?.pop().unwrap_or_default();
+        let samples = self.case.inquiry.reader.samples(&series, last_full)?.pop().unwrap_or_default();
         match samples.iter().rfind(|(_, mib)| *mib >= self.full_mib) {
             Some(&(at, _)) => self.describe(None, at),
             None => Ok(None),
@@ -144,7 +144,7 @@ impl Gpu<'_> {
         }
 
         let mut list = case
-            .subject
+            .inquiry
             .reader
             .lists_at(&[(case.gpu.id, peak_at.min(at))], ListDetail::Memory)?
             .pop()

@@ -84,7 +84,7 @@ impl Rule for MemoryLeak {
         let holder = case.holders.iter().find(is_own);
         let track = match holder {
             Some(holder) => {
-                case.timeline.read(1, |steps| case.subject.reader.process_steps(&[(holder, steps)]))?.concat()
+                case.timeline.read(1, |steps| case.inquiry.reader.process_steps(&[(holder, steps)]))?.concat()
             }
             None => case.timeline.all().map(|slot| case.at(Metric::MemoryUsed, slot)).collect(),
         };
@@ -157,7 +157,7 @@ fn memory_of_jobs<'a>(case: &'a Case) -> Result<Vec<Job<'a>>, ReadError> {
         };
         let holders: Vec<&ProcessRecord> = case.holders.iter().filter(could_leak).collect();
         let tracks = timeline.read(holders.len(), |steps| {
-            case.subject.reader.process_steps(&holders.iter().map(|&holder| (holder, steps)).collect::<Vec<_>>())
+            case.inquiry.reader.process_steps(&holders.iter().map(|&holder| (holder, steps)).collect::<Vec<_>>())
         })?;
         return Ok(holders
             .into_iter()
@@ -227,7 +227,7 @@ fn describe(case: &Case, holder: Option<&ProcessRecord>, leak: &Leak, since: Tim
     if ended_at.is_some() {
         advice = Advice { action: Action::Watch, text: OVER, ..advice };
     }
-    let is_fresh = case.subject.now - case.observed_until() <= FRESH_MS + 2 * case.gpu.interval_ms;
+    let is_fresh = case.inquiry.now - case.observed_until() <= FRESH_MS + 2 * case.gpu.interval_ms;
     let forecast = hours_left.filter(|_| ended_at.is_none() && is_fresh);
     let outlook = match forecast {
         Some(hours) => {
@@ -260,9 +260,9 @@ fn describe(case: &Case, holder: Option<&ProcessRecord>, leak: &Leak, since: Tim
 fn free_memory_mib(case: &Case, holder: Option<&ProcessRecord>, leak: &Leak) -> Result<Option<f64>, ReadError> {
     let mig_uuid = holder.and_then(|holder| holder.process.mig_uuid.as_deref());
     let (capacity, used) =
-        match case.subject.inventory.iter().find(|gpu| mig_uuid.is_some_and(|uuid| gpu.has_uuid(uuid))) {
+        match case.inquiry.inventory.iter().find(|gpu| mig_uuid.is_some_and(|uuid| gpu.has_uuid(uuid))) {
             Some(instance) => {
-                let reading = case.subject.reading_at(instance.id, leak.span.end)?;
+                let reading = case.inquiry.reading_at(instance.id, leak.span.end)?;
                 let value = |metric| reading.as_ref()?.values.get(&metric).copied();
                 (value(Metric::MemoryTotal), value(Metric::MemoryUsed))
             }

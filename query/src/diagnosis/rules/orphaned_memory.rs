@@ -20,6 +20,7 @@ const MOST_RESERVED: f64 = 0.015;
 const IDLE_PERCENT: f64 = 5.0;
 /// Each stretch costs a few reads of process lists, so only the latest are looked at.
 const MOST_STRETCHES: usize = 8;
+const ORPHANED_MIB: &str = "orphaned_memory_mib";
 
 const SPEC: Spec = Spec {
     afterwards: "Nothing: the memory has been freed.",
@@ -72,7 +73,7 @@ impl Rule for OrphanedMemory {
     fn conclude(&self, case: &Case, open: &Episode) -> Result<Option<Episode>, ReadError> {
         let at = case.observed_until();
         let is_freed = match balance_at(case, at - 1)? {
-            Some(balance) => Some(2.0 * balance.surplus_mib) < open.number("orphaned_memory_mib"),
+            Some(balance) => Some(2.0 * balance.surplus_mib) < open.number(ORPHANED_MIB),
             None => case.latest(Metric::MemoryUsed).is_some_and(|used| used < LEAST_MIB),
         };
         Ok(crate::diagnosis::rule::ended(open, is_freed.then_some(at)))
@@ -80,11 +81,11 @@ impl Rule for OrphanedMemory {
 }
 
 fn balance_at(case: &Case, at: Timestamp) -> Result<Option<Balance>, ReadError> {
-    let reader = case.subject.reader;
+    let reader = case.inquiry.reader;
     let Some(processes) = reader.lists_at(&[(case.gpu.id, at)], ListDetail::Memory)?.pop().flatten() else {
         return Ok(None);
     };
-    let reading = case.subject.reading_at(case.gpu.id, at)?;
+    let reading = case.inquiry.reading_at(case.gpu.id, at)?;
     let used = reading.and_then(|reading| reading.values.get(&Metric::MemoryUsed).copied());
     let held: Option<f64> = processes.iter().map(|row| row.memory_mib.map(f64::from)).sum();
     Ok(used.zip(held).map(|(used, held)| Balance { surplus_mib: used - held, processes }))
@@ -119,7 +120,8 @@ fn confirm(case: &Case, run: &Run, least_mib: f64) -> Result<Option<Episode>, Re
         return Ok(None);
     }
     let origin = left_by.as_ref().map(|row| format!(", since {} left", owner(&row.process))).unwrap_or_default();
-    let (mib, length) = (last.surplus_mib, whole_minutes(observed_ms));
+    let mib = last.surplus_mib;
+    let length = whole_minutes(observed_ms);
     Ok(Some(Episode {
         process: left_by.map(|row| row.process),
         tells_of_processes: true,
@@ -127,7 +129,7 @@ fn confirm(case: &Case, run: &Run, least_mib: f64) -> Result<Option<Episode>, Re
             "{mib:.0} MiB of {} were in use for {length} with no process to account for them{origin}.",
             case.label()
         ),
-        evidence: evidence([("orphaned_memory_mib", Some(mib)), ("orphaned_seconds", seconds(observed_ms))]),
+        evidence: evidence([(ORPHANED_MIB, Some(mib)), ("orphaned_seconds", seconds(observed_ms))]),
         ..SPEC.episode(ADVICE, slots[stretch.start].start, case.end_of_run(run, None))
     }))
 }

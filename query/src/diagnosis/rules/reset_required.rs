@@ -55,7 +55,7 @@ impl Rule for ResetRequired {
             episodes.push(Episode {
                 summary: format!("For {}, the driver refused calls until it is reset.", case.label()),
                 evidence: evidence([(&name, Some(ERROR_CODE))]),
-                ..SPEC.episode(RESET, case.subject.now, None)
+                ..SPEC.episode(RESET, case.inquiry.now, None)
             });
         }
         Ok(Outcome::Judged(episodes))
@@ -71,7 +71,7 @@ impl Rule for ResetRequired {
                 .is_some_and(|live| live.reading.is_some() && !live.list_absence.is_some_and(Absence::is_a_failure)),
             None => case.latest(Metric::RecoveryAction) == Some(0.0),
         };
-        Ok(ended(open, restart::after(case, open.since)?.or(is_withdrawn.then_some(case.subject.now))))
+        Ok(ended(open, restart::after(case, open.since)?.or(is_withdrawn.then_some(case.inquiry.now))))
     }
 }
 

@@ -1,9 +1,10 @@
 //! A GPU that runs slower than others that do the same work, and so holds back all of them.
 
 use gpulore_model::time::MINUTE_MS;
-use gpulore_model::{Action, Episode, FindingKind, Metric, ProcessRecord, ReadError};
+use gpulore_model::{Action, Episode, FindingKind, JobKind, Metric, ProcessRecord, ReadError, SourceHealth};
 
 use crate::diagnosis::case::Case;
+use crate::diagnosis::inquiry::Inquiry;
 use crate::diagnosis::rule::{Advice, Outcome, Rule, Spec};
 use crate::diagnosis::timeline::{Run, runs};
 use crate::diagnosis::words::{evidence, seconds, whole_minutes};
@@ -53,6 +54,12 @@ struct Peers {
 impl Rule for Straggler {
     fn spec(&self) -> Spec {
         SPEC
+    }
+
+    /// Peers are told by their owners.
+    fn obstacle_of_machine(&self, inquiry: &Inquiry) -> Option<String> {
+        let why = inquiry.failure_of(SourceHealth::OWNERS).filter(|_| inquiry.present.is_some())?;
+        Some(format!("the owners of processes cannot be read: {why}"))
     }
 
     fn judge(&self, case: &Case, host: &[Case]) -> Result<Outcome, ReadError> {
@@ -119,7 +126,8 @@ fn describe(case: &Case, peers: &[Option<Peers>], mut run: Run) -> Option<Episod
 
 fn is_slow(case: &Case, peers: &Peers, slot: usize) -> Option<(bool, i64)> {
     let clock = case.at(Metric::SmClock, slot)?;
-    let (watts, limit) = (case.at(Metric::PowerDraw, slot).map(|power| power.mean), case.highest(Metric::PowerLimit));
+    let watts = case.at(Metric::PowerDraw, slot).map(|power| power.mean);
+    let limit = case.highest(Metric::PowerLimit);
     let draws_more = watts.zip(peers.watts).is_some_and(|(own, theirs)| own > MOST_POWER * theirs);
     let at_the_common_limit =
         watts.zip(limit).is_some_and(|(watts, limit)| watts >= AT_THE_LIMIT * limit) && limit >= peers.limit_watts;
@@ -167,15 +175,13 @@ fn peers_in(case: &Case, siblings: &[&Case], slot: usize) -> Option<Peers> {
 
 /// `None` where nothing speaks against it, and nothing proves it.
 fn are_one_job(a: &ProcessRecord, b: &ProcessRecord) -> Option<bool> {
-    fn owners(record: &ProcessRecord) -> [&Option<String>; 2] {
-        [&record.process.slurm_job, &record.process.pod_uid]
-    }
+    let job = |record: &ProcessRecord| Some(record.process.job()).filter(|job| job.kind != JobKind::Pid);
     fn program(record: &ProcessRecord) -> [&Option<String>; 3] {
         [&record.process.user, &record.process.name, &record.process.script]
     }
     let together = (a.first_seen - b.first_seen).abs() <= START_APART_MS;
-    if !together || owners(a) != owners(b) || program(a) != program(b) {
+    if !together || job(a) != job(b) || program(a) != program(b) {
         return Some(false);
     }
-    (a.process.pid == b.process.pid || owners(a).iter().any(|owner| owner.is_some())).then_some(true)
+    (a.process.pid == b.process.pid || job(a).is_some()).then_some(true)
 }

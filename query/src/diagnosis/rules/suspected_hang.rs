@@ -80,7 +80,8 @@ fn working_power(case: &Case, holder: Option<&ProcessRecord>, life: &Range<usize
         |&slot: &usize| case.at(Metric::GpuUtilization, slot).is_some_and(|work| work.mean >= WORKING_PERCENT);
     let mut watts: Vec<f64> =
         life.clone().filter(is_busy).filter_map(|slot| Some(case.at(Metric::PowerDraw, slot)?.mean)).collect();
-    let (Some(&first), count) = (watts.first(), watts.len()) else { return Ok(None) };
+    let Some(&first) = watts.first() else { return Ok(None) };
+    let count = watts.len();
     // The second highest, so that one odd slot is not taken for work.
     let highest = quantile(&mut watts, (count as f64 - 1.5) / count as f64);
     let looks_stalled =
@@ -93,7 +94,8 @@ fn working_power(case: &Case, holder: Option<&ProcessRecord>, life: &Range<usize
 }
 
 fn is_stalled(case: &Case, slot: usize, work_watts: f64) -> Option<(bool, i64)> {
-    let (work, power) = (case.at(Metric::GpuUtilization, slot)?, case.at(Metric::PowerDraw, slot)?);
+    let work = case.at(Metric::GpuUtilization, slot)?;
+    let power = case.at(Metric::PowerDraw, slot)?;
     let bus = case.at(Metric::MemoryUtilization, slot);
     let Low { of_work, of_limit } = if bus.is_some() { LOW_WITH_A_QUIET_BUS } else { LOW_WITH_AN_UNKNOWN_BUS };
     // The lowest limit, since lowering it takes power down too.

@@ -4,11 +4,15 @@
 
 use std::collections::BTreeMap;
 
+use gpulore_model::exported::key;
 use gpulore_model::time::MINUTE_MS;
-use gpulore_model::{Action, Cause, Episode, Event, EventKind, FindingKind, ReadError, Severity, Timestamp, text, xid};
+use gpulore_model::{
+    Action, Cause, Episode, Event, EventKind, FindingKind, ReadError, Severity, SourceHealth, Timestamp, text, xid,
+};
 
 use crate::blame;
 use crate::diagnosis::case::{Case, MachineCase, RECOVERY_CHANGED};
+use crate::diagnosis::inquiry::Inquiry;
 use crate::diagnosis::restart;
 use crate::diagnosis::rule::{Advice, Outcome, Rule, Spec, ended};
 use crate::diagnosis::words::{counted, evidence};
@@ -48,7 +52,7 @@ impl Rule for Xid {
                 let mut episode = describe(reports, &case.label());
                 let named = reports.events.iter().rfind(|event| event.pid.is_some()).or(reports.events.first());
                 if let Some(event) = named.filter(|_| age < MOST_BLAMED) {
-                    episode.process = blame::process_of(case.subject.reader, case.gpu.id, event)?;
+                    episode.process = blame::process_of(case.inquiry.reader, case.gpu.id, event)?;
                 }
                 episodes.push(episode);
             }
@@ -79,6 +83,15 @@ impl Rule for Xid {
             }
         }
         episodes
+    }
+
+    fn obstacle(&self, case: &Case) -> Option<String> {
+        case.gpu.imported.then(|| "an imported log holds no XIDs".into())
+    }
+
+    fn obstacle_of_machine(&self, inquiry: &Inquiry) -> Option<String> {
+        let why = inquiry.failure_of(SourceHealth::KERNEL_LOG).filter(|_| !inquiry.works(SourceHealth::NVML_EVENTS))?;
+        Some(format!("neither NVML's events nor the kernel log can be read: {why}"))
     }
 
     fn conclude(&self, case: &Case, open: &Episode) -> Result<Option<Episode>, ReadError> {
@@ -177,7 +190,7 @@ fn describe(reports: &Reports, gpu: &str) -> Episode {
         variant: format!("{}{}", worst.xid.unwrap_or_default(), if lasts { "" } else { " passing" }),
         hardware: lasts || worst.cause() == Some(Cause::Hardware),
         summary: text::inert(&format!("{gpu} reported {} from {origin}. {message}.", counted(count, "error"))),
-        evidence: evidence([("xid", worst.xid.map(f64::from)), ("count", Some(count))]),
+        evidence: evidence([(key::XID, worst.xid.map(f64::from)), ("count", Some(count))]),
         ..SPEC.episode(advice, first.at, reports.ended_at)
     }
 }

@@ -8,7 +8,7 @@ mod shared_gpu;
 use std::ops::Range;
 
 use gpulore_model::time::{HOUR_MS, MINUTE_MS};
-use gpulore_model::{Action, Episode, FindingKind, Metric, ProcessRecord, ReadError, Window};
+use gpulore_model::{Absence, Action, Episode, FindingKind, Metric, ProcessRecord, ReadError, Window};
 
 use crate::diagnosis::case::Case;
 use crate::diagnosis::rule::{Advice, Outcome, Rule, Spec};
@@ -48,6 +48,12 @@ pub struct IdleHolder;
 impl Rule for IdleHolder {
     fn spec(&self) -> Spec {
         SPEC
+    }
+
+    fn obstacle(&self, case: &Case) -> Option<String> {
+        let live =
+            case.live.filter(|live| live.reading.is_some() && live.list_absence.is_some_and(Absence::is_a_failure))?;
+        Some(format!("the process list cannot be read: {}", live.processes.as_ref().err()?))
     }
 
     fn judge(&self, case: &Case, _host: &[Case]) -> Result<Outcome, ReadError> {

@@ -34,7 +34,7 @@ pub fn last_pause(
     }
     let end = case.timeline.span(life).end.min(holder.last_seen + 1);
     // One list rules out most processes, and all of a log without shares.
-    let lists = case.subject.reader.lists_at(&[(case.gpu.id, end - 1)], ListDetail::All)?;
+    let lists = case.inquiry.reader.lists_at(&[(case.gpu.id, end - 1)], ListDetail::All)?;
     let own = lists.iter().flatten().flatten().find(|row| is_same_process(&row.process, &holder.process));
     if own.is_none_or(|row| row.sm_percent != Some(0)) || works(case, holder, Window::new(end - shortest_ms, end))? {
         return Ok(None);
@@ -77,7 +77,7 @@ fn works(case: &Case, holder: &ProcessRecord, window: Window) -> Result<bool, Re
 }
 
 fn busy_ms(case: &Case, holder: &ProcessRecord, window: Window) -> Result<f64, ReadError> {
-    let groups = case.subject.reader.usage(&[case.gpu.id], window, Grouping::Process, None)?.groups;
+    let groups = case.inquiry.reader.usage(&[case.gpu.id], window, Grouping::Process, None)?.groups;
     let is_own =
         |key: &UsageKey| matches!(key, UsageKey::Process(_, process) if is_same_process(process, &holder.process));
     Ok(groups.iter().filter(|group| is_own(&group.key)).filter_map(|group| group.usage.busy_ms).sum())

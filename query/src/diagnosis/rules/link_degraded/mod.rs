@@ -38,7 +38,7 @@ impl Rule for LinkDegraded {
     }
 
     fn judge(&self, case: &Case, host: &[Case]) -> Result<Outcome, ReadError> {
-        let has_just_started = case.subject.present.is_some_and(|present| present.uptime_ms < TRAINING_MS);
+        let has_just_started = case.inquiry.present.is_some_and(|present| present.uptime_ms < TRAINING_MS);
         let linked = host.iter().filter(|gpu| gpu.live_value(Metric::NvlinkActive) > Some(0.0)).count();
         if has_just_started && case.live.is_some() && 2 * linked <= host.len() {
             return Ok(Outcome::TooEarly("the machine has just started, and links take a while to come up"));

@@ -24,7 +24,7 @@ impl Past {
         let mut best = Vec::new();
         if case.gpu.recorded.and_then(|recorded| recorded.intersect(before)).is_some() {
             let series = LINKS.map(|metric| SeriesRef::of_gpu(case.gpu.id, metric));
-            best.extend(case.subject.reader.aggregates(&series, before, Detail::Max)?.iter().map(|found| found.max));
+            best.extend(case.inquiry.reader.aggregates(&series, before, Detail::Max)?.iter().map(|found| found.max));
         }
         Ok(Self { best, changed_at })
     }
@@ -43,6 +43,6 @@ pub fn last_change(case: &Case) -> Result<Option<Event>, ReadError> {
         min_severity: Severity::Info,
         limit: MOST_EVENTS,
     };
-    let mut events = case.subject.events(&query)?.items.into_iter().map(|(_, event)| event);
+    let mut events = case.inquiry.events(&query)?.items.into_iter().map(|(_, event)| event);
     Ok(events.find(|event| matches!(event.cause(), Some(Cause::Moved | Cause::Accepted))))
 }

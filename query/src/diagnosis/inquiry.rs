@@ -5,7 +5,7 @@ use gpulore_model::{
     SourceHealth, Timestamp, Window,
 };
 
-pub struct Subject<'a> {
+pub struct Inquiry<'a> {
     pub reader: &'a dyn Querier,
     /// The selected physical GPUs.
     pub gpus: &'a [Gpu],
@@ -31,7 +31,7 @@ pub struct Present {
     pub uptime_ms: i64,
 }
 
-impl Subject<'_> {
+impl Inquiry<'_> {
     pub fn reading_at(&self, gpu: GpuId, at: Timestamp) -> Result<Option<Reading>, ReadError> {
         Ok(self.reader.readings_at(&[gpulore_model::Subject::Gpu(gpu)], Metric::OF_GPUS, at)?.pop().flatten())
     }
