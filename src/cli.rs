@@ -8,7 +8,9 @@ use std::path::PathBuf;
 
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, Subcommand};
-use gpulore_model::time::{DAY_MS, HOUR_MS, SECOND_MS};
+use gpulore_import::DateOrder;
+use gpulore_model::Timestamp;
+use gpulore_model::time::{DAY_MS, HOUR_MS, SECOND_MS, parse_stamp};
 use gpulore_query::{Arguments, Entry, export_schema, registry};
 use serde_json::{Map, Value};
 
@@ -38,7 +40,7 @@ pub enum Task {
     Ask(Asked),
     /// Is this node fit for jobs? Prints one line, and exits with 0 if it is and 1 if not
     Health(HealthArguments),
-    /// Read nvidia-smi logs into the store
+    /// Read GPU logs into the store
     Import {
         #[command(flatten)]
         log: ImportArguments,
@@ -116,18 +118,27 @@ pub struct HealthArguments {
 
 #[derive(Args)]
 pub struct ImportArguments {
-    /// Logs of `nvidia-smi --query-gpu` or `--query-compute-apps` in CSV, or gpulore's exports. `-` is standard input
+    /// CSV, or the output of nvidia-smi, its dmon or pmon, or gpustat; also as .gz or .zst. `-` is standard input
     #[arg(required = true, value_name = "FILE")]
     pub files: Vec<PathBuf>,
-    /// The name that keeps this log apart from others [default: an export's host, else the first file's name]
+    /// The name that keeps this log apart from others [default: the log's own host, else the first file's name]
     #[arg(long, value_name = "NAME")]
     pub host: Option<String>,
-    /// The columns of a log without a header, such as timestamp,utilization.gpu. `-` skips one
+    /// The columns of a CSV, such as timestamp,utilization.gpu,memory.used[GiB]. `-` skips one
     #[arg(long, value_name = "LIST", value_delimiter = ',', allow_hyphen_values = true)]
     pub columns: Option<Vec<String>>,
     /// How many rows make a round, in a log that has no uuid, index or pci.bus_id column
     #[arg(long, value_name = "N")]
     pub gpu_count: Option<u32>,
+    /// When a log without dates began, such as '2026-03-01 14:00'
+    #[arg(long, value_name = "TIME", value_parser = |text: &str| parse_stamp(text))]
+    pub start: Option<Timestamp>,
+    /// The time between two rounds of a log without times
+    #[arg(long = "every", value_name = "DURATION", requires = "start", value_parser = duration(1, 7 * DAY_MS))]
+    pub every_ms: Option<i64>,
+    /// How to read a date such as 01/02/2026: dmy or mdy
+    #[arg(long, value_name = "ORDER")]
+    pub date_order: Option<DateOrder>,
 }
 
 /// A question, as it was put on the command line.

@@ -7,6 +7,7 @@ mod evaluation;
 mod implied_command;
 mod import_report;
 mod import_stream;
+mod import_summary;
 mod logging;
 mod owner;
 mod place;

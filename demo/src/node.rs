@@ -95,7 +95,8 @@ fn energy_joules(gpu: usize, at: Timestamp) -> f64 {
             (0..=DAY_MS / STEP_MS).scan(0.0, add).collect()
         })
     });
-    let (joules, today_ms) = (&BY_STEP[gpu], at.0.rem_euclid(DAY_MS));
+    let joules = &BY_STEP[gpu];
+    let today_ms = at.0.rem_euclid(DAY_MS);
     let step = (today_ms / STEP_MS) as usize;
     let within_step = (joules[step + 1] - joules[step]) * (today_ms % STEP_MS) as f64 / STEP_MS as f64;
     joules[joules.len() - 1] * (at.0 / DAY_MS).rem_euclid(DAYS_COUNTED) as f64 + joules[step] + within_step
@@ -176,7 +177,8 @@ impl Node {
         self.running[gpu].take_if(|(known, _)| *known != job);
         let (_, process) = self.running[gpu].get_or_insert_with(|| (job, Arc::new(job.process())));
         let [(_, utilization), ..] = quick_values(gpu, at);
-        let (memory_mib, sm_percent) = (Some(job.load(at).memory_mib as u32), Some(utilization.round() as u8));
+        let memory_mib = Some(job.load(at).memory_mib as u32);
+        let sm_percent = Some(utilization.round() as u8);
         vec![ProcessSample { process: process.clone(), memory_mib, sm_percent }]
     }
 

@@ -126,7 +126,8 @@ impl Job {
         let hours = age_ms as f64 / HOUR_MS as f64;
         // From -1 to 1, through a new level every so many minutes.
         let drift = |minutes: i64| {
-            let (knot, part) = (age_ms / (minutes * MINUTE_MS), (hours * 60.0 / minutes as f64).fract());
+            let knot = age_ms / (minutes * MINUTE_MS);
+            let part = (hours * 60.0 / minutes as f64).fract();
             let level = |knot| 2.0 * chance(knot * minutes, 10 + self.gpu) - 1.0;
             level(knot) * (1.0 - part) + level(knot + 1) * part
         };

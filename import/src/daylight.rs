@@ -28,8 +28,9 @@ impl Daylight {
     pub fn add(&mut self, mut row: Row, repeated_after_ms: Option<i64>, spool: &mut Spool) -> io::Result<()> {
         let Some(repeated_after_ms) = repeated_after_ms else {
             self.release_by_neighbours(Some(row.at), spool)?;
-            (self.settled, self.second_pass) = (Some(row.at), false);
-            return spool.push(&row);
+            self.settled = Some(row.at);
+            self.second_pass = false;
+            return spool.push(row);
         };
         // Two writers of one file go back by a little; the clocks go back by most of the hour.
         if self.held.as_ref().is_some_and(|held| held.last - row.at > repeated_after_ms / 4) {
@@ -38,7 +39,7 @@ impl Daylight {
         }
         if self.second_pass {
             row.at = row.at + repeated_after_ms;
-            return spool.push(&row);
+            return spool.push(row);
         }
         let held = self.held.get_or_insert_with(|| Held {
             rows: Spool::default(),
@@ -47,7 +48,7 @@ impl Daylight {
             repeated_after_ms,
         });
         held.last = row.at;
-        held.rows.push(&row)
+        held.rows.push(row)
     }
 
     /// Returns a time that nothing could settle, if the whole log lies in one pass of the hour.
@@ -69,6 +70,10 @@ impl Daylight {
     fn release(&mut self, later: bool, spool: &mut Spool) -> io::Result<()> {
         let Some(mut held) = self.held.take() else { return Ok(()) };
         let shift_ms = if later { held.repeated_after_ms } else { 0 };
-        held.rows.sorted()?.try_for_each(|row| row.and_then(|row| spool.push(&Row { at: row.at + shift_ms, ..row })))
+        let mut rows = held.rows.sorted()?;
+        while let Some(row) = rows.next()? {
+            spool.push(Row { at: row.at + shift_ms, ..row })?;
+        }
+        Ok(())
     }
 }

@@ -1,9 +1,10 @@
-//! The GPUs that the rows speak of.
+//! The GPUs that the rows speak of. Within a host, a GPU is its UUID, else its index, else its bus id.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use gpulore_model::text::{bounded, quoted};
+use foldhash::HashMap;
+use gpulore_model::text::{MAX_NAME_CHARS, bounded, quoted};
 use gpulore_model::{GpuInfo, GpuKey, MigInfo, Timestamp};
 
 use super::report::LogReport;
@@ -42,12 +43,21 @@ pub struct Gpus {
     hosts: Vec<Arc<str>>,
     gpus: Vec<LoggedGpu>,
     by_id: HashMap<(usize, String), usize>,
+    /// The GPU that last had each index of a host, which spares most rows the lookup by text.
+    by_index: HashMap<(usize, u32), usize>,
 }
 
 impl Gpus {
     pub fn new(given_host: Option<Arc<str>>) -> Self {
-        let (hosts, gpus, by_id) = Default::default();
-        Self { default_host: "stdin".into(), given_host, replaced_host: None, hosts, gpus, by_id }
+        Self {
+            default_host: "stdin".into(),
+            given_host,
+            replaced_host: None,
+            hosts: Vec::new(),
+            gpus: Vec::new(),
+            by_id: HashMap::default(),
+            by_index: HashMap::default(),
+        }
     }
 
     pub fn all(&self) -> &[LoggedGpu] {
@@ -69,6 +79,12 @@ impl Gpus {
     /// The position of the row's GPU. An error refuses the import.
     pub fn find(&mut self, cells: GpuCells, at: Timestamp) -> Result<usize, String> {
         let host = self.find_host(cells.host)?;
+        // The GPU that last had this index is most likely the one.
+        let last = cells.index.and_then(|index| self.by_index.get(&(host, index))).copied();
+        if let Some(position) = last.filter(|position| self.gpus[*position].info.uuid.as_deref() == cells.uuid) {
+            self.gpus[position].describe(cells, at);
+            return Ok(position);
+        }
         let id = match (cells.uuid, cells.index, cells.bus_id) {
             (Some(id), ..) | (None, None, Some(id)) => bounded(id),
             (None, index, _) => index.unwrap_or(0).to_string(),
@@ -92,22 +108,26 @@ impl Gpus {
                 self.gpus.len() - 1
             }
         };
+        if let Some(index) = cells.index.filter(|index| (*index as usize) < MAX_GPUS) {
+            self.by_index.insert((host, index), position);
+        }
         self.gpus[position].describe(cells, at);
         Ok(position)
     }
 
     fn find_host(&mut self, named: Option<&str>) -> Result<usize, String> {
-        let named = named.map(bounded);
-        if let (Some(_), Some(named)) = (&self.given_host, &named) {
-            let replaced = self.replaced_host.get_or_insert_with(|| named.clone());
+        let named = named.map(|name| name.char_indices().nth(MAX_NAME_CHARS).map_or(name, |(end, _)| &name[..end]));
+        if let (Some(_), Some(named)) = (&self.given_host, named) {
+            let replaced = self.replaced_host.get_or_insert_with(|| named.into());
             if replaced != named {
-                let (a, b) = (quoted(replaced), quoted(named));
+                let a = quoted(replaced);
+                let b = quoted(named);
                 return Err(format!(
                     "its rows belong to the hosts {a} and {b}, which --host would mix; leave --host out"
                 ));
             }
         }
-        let host = self.given_host.as_deref().or(named.as_deref()).unwrap_or(&self.default_host);
+        let host = self.given_host.as_deref().or(named).unwrap_or(&self.default_host);
         Ok(self.hosts.iter().position(|known| **known == *host).unwrap_or_else(|| {
             self.hosts.push(host.into());
             self.hosts.len() - 1

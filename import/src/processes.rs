@@ -8,9 +8,9 @@ use gpulore_model::{Process, ProcessKind, ProcessList, ProcessSample, Record, Ti
 
 use super::error::LogError;
 use super::gpus::Gpus;
-use super::spool::ProcessRow;
+use super::spool::{ProcessRow, Row};
 
-const MAX_ROWS_IN_ROUND: usize = 16_384;
+pub const MAX_ROWS_IN_ROUND: usize = 16_384;
 /// Past this many processes, every further one is taken for a reuse of its PID, which costs no memory.
 const MAX_KNOWN: usize = 1 << 20;
 /// A torn row takes a process out of one round, so only the second missed round ends it.
@@ -19,7 +19,7 @@ const MISSED_ROUNDS: u32 = 2;
 const SILENT_INTERVALS: i64 = 10;
 const LEAST_SILENCE_MS: i64 = 5 * SECOND_MS;
 
-type Emit<'a> = &'a mut dyn FnMut(Record) -> Result<(), LogError>;
+pub type Emit<'a> = &'a mut dyn FnMut(Record) -> Result<(), LogError>;
 
 struct Round {
     at: Timestamp,
@@ -52,16 +52,16 @@ impl<'a> ProcessLists<'a> {
         Self { gpus, file_names, open: BTreeMap::new(), watched: HashMap::new(), running, known: HashSet::new() }
     }
 
-    pub fn add(
-        &mut self,
-        (file, gpu): (usize, usize),
-        at: Timestamp,
-        interval_ms: i64,
-        row: ProcessRow,
-        emit: Emit,
-    ) -> Result<(), LogError> {
+    /// A row that only says that there was a list opens a round, in which the GPU may have no process.
+    pub fn add(&mut self, row: &Row, interval_ms: i64, emit: Emit) -> Result<(), LogError> {
+        let Row { at, file, gpu, .. } = *row;
+        let process = row.process();
+        let key = process.as_ref().map(|process| (gpu, process.key()));
         let source = (file, self.gpus.all()[gpu].host);
-        let comes_again = |round: &Round| round.rows.get(&(gpu, row.pid)).is_some_and(|&(seen, _)| seen != at);
+        let comes_again = |round: &Round| match key {
+            Some(key) => round.rows.get(&key).is_some_and(|&(seen, _)| seen != at),
+            None => round.at != at,
+        };
         let over = self.open.extract_if(.., |&open, round| {
             at - round.at > round.interval_ms / 2 || open == source && comes_again(round)
         });
@@ -72,7 +72,9 @@ impl<'a> ProcessLists<'a> {
             let why = format!("it lists over {MAX_ROWS_IN_ROUND} processes at {at}; check its columns");
             return Err(LogError::Refused { file: self.file_names[file].clone(), why });
         }
-        round.rows.entry((gpu, row.pid)).or_insert((at, row));
+        if let Some((key, process)) = key.zip(process) {
+            round.rows.entry(key).or_insert((at, process));
+        }
         Ok(())
     }
 
@@ -95,7 +97,7 @@ impl<'a> ProcessLists<'a> {
                 lists.entry(gpu).or_default().push(ProcessSample {
                     process,
                     memory_mib: row.memory_mib,
-                    sm_percent: None,
+                    sm_percent: row.sm_percent,
                 });
             }
             for (gpu, processes) in lists {
@@ -120,27 +122,34 @@ impl<'a> ProcessLists<'a> {
 
     fn identify(&mut self, gpu: usize, row: &ProcessRow, at: Timestamp, interval_ms: i64) -> Arc<Process> {
         let silence_ms = (SILENT_INTERVALS * interval_ms).max(LEAST_SILENCE_MS);
-        if let Some(running) = self.running[gpu].get_mut(&row.pid)
+        if let Some(running) = self.running[gpu].get_mut(&row.key())
             && (row.name.is_none() || running.process.name == row.name)
             && at - running.last_seen <= silence_ms
         {
-            (running.last_seen, running.missed_rounds) = (at, 0);
+            running.last_seen = at;
+            running.missed_rounds = 0;
             return running.process.clone();
         }
         // The first holder of a PID is known by its name alone, so that it stays one process over logs that are
         // imported one by one. A later holder is also known by the second of its start.
-        let name = crc32fast::hash(row.name.as_deref().unwrap_or_default().as_bytes());
+        let name = row.labels_hash();
         let first = self.known.len() < MAX_KNOWN && self.known.insert((gpu as u32, row.pid, name));
         let started = if first { 0 } else { (at.0 / SECOND_MS) as u64 };
-        let is_mps_server = row.name.as_deref() == Some("nvidia-cuda-mps-server");
+        let kind = match row.name.as_deref() {
+            // pmon cuts a name short.
+            Some("nvidia-cuda-mps-server" | "nvidia-cuda-mps") => ProcessKind::MpsServer,
+            _ if row.is_graphics => ProcessKind::Graphics,
+            _ => ProcessKind::Compute,
+        };
         let process = Arc::new(Process {
             pid: row.pid,
             incarnation: started << 32 | u64::from(name),
-            kind: if is_mps_server { ProcessKind::MpsServer } else { ProcessKind::Compute },
+            kind,
             name: row.name.clone(),
+            user: row.user.clone(),
             ..Process::default()
         });
-        self.running[gpu].insert(row.pid, Running { process: process.clone(), last_seen: at, missed_rounds: 0 });
+        self.running[gpu].insert(row.key(), Running { process: process.clone(), last_seen: at, missed_rounds: 0 });
         process
     }
 }

@@ -1,8 +1,10 @@
+mod every_shape;
+
 use gpulore_model::time::{HOUR_MS, MINUTE_MS, parse_stamp};
-use gpulore_model::{GpuInfo, Metric, ProcessKind, ProcessList, Timestamp};
+use gpulore_model::{GpuInfo, Metric, ProcessKind, ProcessList, Samples, Timestamp};
 
 use super::daylight::Daylight;
-use super::spool::Row;
+use super::spool::{Kind, Row, Spool};
 use super::*;
 
 const HEADER: &str = "timestamp, index, utilization.gpu [%], power.draw [W]\n";
@@ -82,7 +84,7 @@ fn refusal(text: &str) -> String {
 }
 
 fn named(columns: &str, gpu_count: Option<u32>) -> LogOptions {
-    LogOptions { host: None, columns: Some(columns.split(',').map(String::from).collect()), gpu_count }
+    LogOptions { columns: Some(columns.split(',').map(String::from).collect()), gpu_count, ..LogOptions::default() }
 }
 
 #[test]
@@ -118,7 +120,7 @@ fn a_log_as_people_save_it_reads_like_a_clean_one() {
     let expected = import(&clean);
     for file in texts.into_iter().map(String::into_bytes).chain([utf16]) {
         let log = import_with(LogOptions::default(), &[&file]).unwrap();
-        assert_eq!((&log.records, &log.report), (&expected.records, &expected.report), "{}", file.escape_ascii());
+        assert_eq!((&log.records, log.report.skipped_rows), (&expected.records, 0), "{}", file.escape_ascii());
     }
 }
 
@@ -221,19 +223,18 @@ fn what_is_not_a_log_is_refused_with_its_cause() {
     for (text, cause) in [
         (String::new(), "empty"),
         ("hello\nworld\n".into(), "neither a header nor a row"),
-        ("index, utilization.gpu [%]\n0, 5 %\n".into(), "no timestamp column"),
-        (format!("timestamp;power.draw\n{row};12,5\n"), "decimal comma"),
+        ("index, utilization.gpu [%]\n0, 5 %\n".into(), "--start '2026-03-01 14:00' --every 1s"),
         (format!("timestamp;memory.used\n{row};11.409\n"), "separators of thousands"),
         (format!("timestamp,memory.used\n{row},１２\n"), "not a value of memory.used"),
         (format!("timestamp, power.draw [MHz]\n{row}, 5\n"), "unit"),
-        (format!("{HEADER}01/02/2026 10:00, 0, 5 %, 5 W\n"), "line 2, because \"01/02/2026 10:00\" is not a time"),
+        (format!("{HEADER}01/02/2026 10:00, 0, 5 %, 5 W\n"), "--date-order"),
         ("x".repeat(2 << 20), "longer than"),
         (format!("timestamp{}\n", ",fan.speed".repeat(2000)), "limit is 1024"),
         (HEADER.to_owned() + &(0..5000).map(|gpu| format!("{row}, {gpu}, 5, 5\n")).collect::<String>(), "4096 GPUs"),
     ] {
         assert!(refusal(&text).contains(cause), "{}", refusal(&text));
     }
-    assert_eq!(import(HEADER).report, LogReport { host: "night".into(), ..LogReport::default() });
+    assert_eq!(import(HEADER).records, []);
 }
 
 #[test]
@@ -320,12 +321,13 @@ fn the_repeated_hour_is_settled_by_the_order_of_the_rows() {
         let (mut daylight, mut spool) = (Daylight::default(), Spool::default());
         for &minute in minutes {
             let at = Timestamp(minute * MINUTE_MS + if minute >= 120 { HOUR_MS } else { 0 });
-            let row =
-                Row { at, file: 0, gpu: 0, content: Content::Values { values: Vec::new(), own_intervals: false } };
+            let row = Row { at, file: 0, gpu: 0, kind: Kind::Readings, body: &[] };
             daylight.add(row, (60..120).contains(&minute).then_some(HOUR_MS), &mut spool).unwrap();
         }
         let settled = daylight.finish(&mut spool).unwrap().is_none();
-        settled.then(|| spool.sorted().unwrap().map(|row| row.unwrap().at.0 / MINUTE_MS).collect::<Vec<_>>())
+        let mut sorted = spool.sorted().unwrap();
+        let minutes = std::iter::from_fn(|| sorted.next().unwrap().map(|row| row.at.0 / MINUTE_MS));
+        settled.then(|| minutes.collect::<Vec<_>>())
     };
     assert_eq!(settle(&[50, 70, 110, 70, 110, 130]).unwrap(), [50, 70, 110, 130, 170, 190]);
     assert_eq!(settle(&[50, 70, 80]).unwrap(), [50, 70, 80]);

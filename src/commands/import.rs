@@ -1,7 +1,7 @@
 //! `gpulore import`. This process reads and checks the files, in its own zone; the store's owner gets only records.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, IsTerminal, Read};
 use std::path::Path;
 
 use anyhow::Context;
@@ -13,24 +13,30 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::audit::as_inert_json;
 use crate::cli::ImportArguments;
-use crate::import_report;
 use crate::import_stream::Sender;
+use crate::owner::Connection;
 use crate::recorder::Role;
 use crate::settings::Settings;
+use crate::{import_report, import_summary};
 
 pub fn run(settings: &Settings, arguments: ImportArguments, as_json: bool) -> anyhow::Result<()> {
-    let ImportArguments { files, host, columns, gpu_count } = arguments;
-    let mut log = LogImport::new(LogOptions { host, columns, gpu_count })?;
+    let ImportArguments { files, host, columns, gpu_count, start, every_ms, date_order } = arguments;
+    let mut log = LogImport::new(LogOptions { host, columns, gpu_count, start, every_ms, date_order })?;
     for path in &files {
         let (input, bytes) = open(path).with_context(|| format!("cannot read {}", path.display()))?;
         log.read(&path.to_string_lossy(), progress(bytes, "reading")?.wrap_read(input))?;
     }
-    let (report, samples) = store(settings, log)?;
-    super::print(&if as_json {
-        as_inert_json(&import_report::json(&report, samples)?) + "\n"
-    } else {
-        import_report::text(&report, samples)
-    })
+    let connection = super::connect(settings, Role::Change)?;
+    let (report, samples) = store(&connection, log)?;
+    if as_json {
+        return super::print(&(as_inert_json(&import_report::json(&report, samples)?) + "\n"));
+    }
+    super::print(&import_report::text(&report, samples))?;
+    if io::stdout().is_terminal() {
+        let summary = import_summary::text(&report, |question, call| connection.backend().ask(question, call));
+        super::print(&summary.unwrap_or_default())?;
+    }
+    super::print(&import_report::next_steps(&report, settings.source.data_dir.as_deref()))
 }
 
 /// A file, and its length if it has one.
@@ -55,8 +61,9 @@ fn progress(bytes: Option<u64>, doing: &'static str) -> anyhow::Result<ProgressB
         .with_finish(ProgressFinish::AndClear))
 }
 
-fn store(settings: &Settings, log: LogImport) -> anyhow::Result<(LogReport, u64)> {
-    let (connection, (records, pipe), mut reply) = (super::connect(settings, Role::Change)?, io::pipe()?, Vec::new());
+fn store(connection: &Connection, log: LogImport) -> anyhow::Result<(LogReport, u64)> {
+    let (records, pipe) = io::pipe()?;
+    let mut reply = Vec::new();
     let sending = std::thread::spawn(move || {
         let mut sender = Sender::new(pipe)?;
         let report = log.finish(&mut |record| sender.send(&record))?;

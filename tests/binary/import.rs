@@ -58,7 +58,7 @@ fn a_refused_import_stores_nothing_and_names_the_remedy() {
     let headless = node.write("headless.csv", log(10..19).replace(HEADER, ""));
     let refused = node.run(&["import", &good, &headless]);
     assert!(refused.code == Some(1) && refused.stderr.contains("headless.csv") && refused.stderr.contains("--columns"));
-    assert_eq!(node.run(&["import", &headless, "--columns", "index,utilization.gpu"]).code, Some(2));
+    assert_eq!(node.run(&["import", &headless, "--columns", "timestamp,index"]).code, Some(2));
     assert_eq!(node.cli(&["peak", "--window", "all"])["gpus"], json!([]));
 
     node.cli(&["import", &headless, "--columns", "timestamp,index,-,utilization.gpu,-"]);
@@ -110,4 +110,24 @@ fn an_export_comes_back_as_the_same_export() {
     let export = node.run(&["export", "--window", "all"]).stdout;
     assert_eq!(other.cli(&["import", &other.write("export.csv", &export)])["host"], "=lab, \"east\"");
     assert_eq!(other.run(&["export", "--window", "all"]).stdout, export);
+}
+
+#[test]
+fn a_log_without_times_is_dated_by_flags() {
+    let node = Node::new("");
+    let path = node.write("monitor.txt", "# gpu  pwr  sm\n# Idx    W   %\n    0   50  10\n    0   70  30\n");
+    let refused = node.run(&["import", &path]);
+    assert!(refused.code == Some(1) && refused.stderr.contains("dmon") && refused.stderr.contains("--every"));
+    let report = node.cli(&["import", &path, "--start", "2026-03-01 14:00", "--every", "5s"]);
+    assert_eq!([&report["format"], &report["end"]], ["dmon", "2026-03-01T14:00:10Z"]);
+    assert_eq!(utilization(&node)["mean"], 20);
+}
+
+#[test]
+fn a_date_that_reads_two_ways_is_settled_by_a_flag() {
+    let node = Node::new("");
+    let path = node.write("sheet.csv", "Time;GPU load (%)\n01/02/2026 10:00:00;5\n01/02/2026 10:00:01;7\n");
+    assert!(node.run(&["import", &path]).stderr.contains("--date-order"));
+    let done = node.run(&["import", &path, "--date-order", "dmy"]).stdout;
+    assert!(done.contains("2026-02-01 10:00:00") && done.contains("as gpu_utilization_percent"), "{done}");
 }

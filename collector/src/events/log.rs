@@ -10,7 +10,7 @@ use std::sync::Arc;
 use gpulore_model::time::MINUTE_MS;
 use gpulore_model::{Cause, Event, EventKind, GpuKey, Record, Timestamp};
 
-use super::pairing::{Report, Reporter, Unpaired};
+use super::pairing::{Reporter, Sighting, Unpaired};
 use crate::outlet::Outlet;
 
 /// So many events of one topic are recorded apart within one window. Further ones are counted in the last like them.
@@ -35,7 +35,7 @@ impl Topic {
     }
 }
 
-struct Entry {
+struct Logged {
     event: Event,
     /// Whether it has changed since it was recorded.
     unsent: bool,
@@ -46,7 +46,7 @@ struct Recent {
     began: Timestamp,
     /// How many may be recorded apart: one, where the window before had a storm.
     allowed: usize,
-    entries: Vec<Entry>,
+    entries: Vec<Logged>,
     /// Whether the last event is an episode that goes on.
     open: bool,
 }
@@ -63,7 +63,7 @@ impl Recent {
         let is_alike =
             |old: &Event| old.action == event.action && (old.pci_bus_id == event.pci_bus_id || size >= MAX_EVENTS);
         if size >= self.allowed
-            && let Some(Entry { event: old, unsent }) = self.entries.iter_mut().rfind(|entry| is_alike(&entry.event))
+            && let Some(Logged { event: old, unsent }) = self.entries.iter_mut().rfind(|entry| is_alike(&entry.event))
         {
             old.count = old.count.saturating_add(1);
             old.ended_at = old.ended_at.max(Some(event.ended_at.unwrap_or(event.at).max(old.at)));
@@ -75,7 +75,7 @@ impl Recent {
             event.at = event.at + 1;
         }
         let at = event.at;
-        self.entries.push(Entry { event, unsent: true });
+        self.entries.push(Logged { event, unsent: true });
         at
     }
 
@@ -117,19 +117,19 @@ impl EventLog {
     /// Records one report of an XID, unless the other reporter has been first.
     pub(crate) fn xid(&mut self, gpu: Option<&GpuKey>, source: Reporter, event: Event) {
         let Event { at, xid: code, action, .. } = event;
-        let report = Report { source, gpu: gpu.cloned(), code, action, seen_at: at, recorded_at: at };
+        let report = Sighting { source, gpu: gpu.cloned(), code, action, seen_at: at, recorded_at: at };
         match self.unpaired.take_twin(&report) {
             Some(twin) if source == Reporter::KernelLog => self.correct(&twin, event),
             Some(_) => {}
             None => {
                 let recorded_at = self.raise(gpu, event);
-                self.unpaired.add(Report { recorded_at, ..report });
+                self.unpaired.add(Sighting { recorded_at, ..report });
             }
         }
     }
 
     /// NVML's report has the number alone. The kernel's line adds the process, and may ask for another action.
-    fn correct(&mut self, twin: &Report, fuller: Event) {
+    fn correct(&mut self, twin: &Sighting, fuller: Event) {
         let changes_action = twin.action != fuller.action;
         let recent = self.topics.get_mut(&Topic::of(twin.gpu.as_ref(), &fuller));
         // A corrected event takes no more of NVML's reports, so correcting each one would defeat the folding.
@@ -137,12 +137,12 @@ impl EventLog {
         let entry = recent.and_then(|recent| recent.entries.iter_mut().find(|old| old.event.at == twin.recorded_at));
         let corrected = Event { at: twin.recorded_at, ..fuller.clone() };
         let needs_own_event = match entry {
-            Some(Entry { event, .. }) if event.count == 1 && !(is_storm && changes_action) => {
+            Some(Logged { event, .. }) if event.count == 1 && !(is_storm && changes_action) => {
                 *event = corrected.clone();
                 self.outlet.record(Record::Event(twin.gpu.clone(), corrected));
                 false
             }
-            Some(Entry { event, unsent }) => {
+            Some(Logged { event, unsent }) => {
                 if changes_action {
                     event.count = (event.count - 1).max(1);
                 } else if event.pid.is_none() {

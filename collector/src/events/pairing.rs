@@ -24,7 +24,7 @@ pub(crate) enum Reporter {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Report {
+pub(super) struct Sighting {
     pub(super) source: Reporter,
     pub(super) gpu: Option<GpuKey>,
     pub(super) code: Option<u32>,
@@ -35,7 +35,7 @@ pub(super) struct Report {
 }
 
 pub(super) struct Unpaired {
-    reports: VecDeque<Report>,
+    reports: VecDeque<Sighting>,
     changed: bool,
 }
 
@@ -44,7 +44,7 @@ impl Unpaired {
         Self { reports: outlet.recall(MEMO).unwrap_or_default(), changed: false }
     }
 
-    pub(super) fn take_twin(&mut self, report: &Report) -> Option<Report> {
+    pub(super) fn take_twin(&mut self, report: &Sighting) -> Option<Sighting> {
         let position = self.reports.iter().position(|other| {
             other.source != report.source
                 && other.code == report.code
@@ -55,7 +55,7 @@ impl Unpaired {
         self.reports.remove(position)
     }
 
-    pub(super) fn add(&mut self, report: Report) {
+    pub(super) fn add(&mut self, report: Sighting) {
         if self.reports.len() == MAX_UNPAIRED {
             self.reports.pop_front();
         }

@@ -53,7 +53,8 @@ impl Supervisor {
             match driver.load() {
                 Ok(session) => {
                     retry = CHECK;
-                    let (context, tracker) = (self.context.clone(), self.tracker.clone());
+                    let context = self.context.clone();
+                    let tracker = self.tracker.clone();
                     self.watch(&Arc::new(Loaded { session, _hold: hold, epoch, context, tracker }));
                     self.tracker.report(epoch, Report::Outdated);
                     self.tracker.await_release(RELEASE_WAIT);

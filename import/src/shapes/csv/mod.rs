@@ -1,0 +1,71 @@
+//! CSV, from nvidia-smi, a script, a spreadsheet or gpulore's own export.
+//!
+//! `names` guesses each column's meaning from its heading. What a heading leaves open, such as a unit or which column
+//! has the time, `survey` and `settle` take from the values before any row is read. `rhythm` then finds how the rows
+//! are dated and whose they are, where no column says so, and `rounds` places them. `walk` cuts the lines into cells
+//! for each of these passes.
+
+mod cells;
+mod layout;
+mod names;
+mod reader;
+mod rhythm;
+mod rounds;
+mod row;
+mod settle;
+mod survey;
+mod walk;
+
+use super::shape::{Shape, each_line};
+use crate::error::LogError;
+use crate::intake::Intake;
+use crate::options::LogOptions;
+use crate::text::Text;
+use layout::Layout;
+use reader::Reader;
+use survey::Survey;
+use walk::{Item, Walker};
+
+pub struct Csv;
+
+/// The layout that `--columns` gives.
+pub fn named_layout(options: &LogOptions) -> Result<Option<Layout>, LogError> {
+    let Some(names) = &options.columns else { return Ok(None) };
+    let names: Vec<&str> = names.iter().map(String::as_str).collect();
+    Layout::new(&names, true).map(Some).map_err(|why| LogError::Usage(format!("--columns {why}")))
+}
+
+impl Shape for Csv {
+    fn name(&self) -> &'static str {
+        "a CSV"
+    }
+
+    fn count_rows(&self, text: &Text, options: &LogOptions) -> usize {
+        let mut walker = Walker::new(named_layout(options).ok().flatten());
+        text.head().filter(|line| walker.walk(*line, |_, item| matches!(item, Item::Row { .. }))).count()
+    }
+
+    fn read(&self, text: &mut Text, intake: &mut Intake) -> Result<(), LogError> {
+        intake.set_format("csv", self.name());
+        let named = named_layout(intake.options)?;
+        let mut survey = Survey::new(named.clone());
+        text.head().for_each(|line| survey.see(line));
+        if let Some(why) = survey.objection() {
+            return Err(intake.refused(why));
+        }
+        if survey.has_open_questions() && !text.is_all_in_head() {
+            survey = Survey::new(named.clone());
+            text.preview(&mut |line| {
+                survey.see(line);
+                Ok(())
+            })?;
+        }
+        intake.timeline.date_order = intake.timeline.date_order.or(survey.date_order.order());
+        let layouts =
+            settle::all(survey, intake.options).map_err(|why| intake.refused(format!("it is a CSV, and {why}")))?;
+        let plan = rhythm::plan(text, &mut Walker::with_layouts(named.clone(), layouts.clone()), intake)?;
+        let mut reader = Reader::new(Walker::with_layouts(named, layouts), plan);
+        each_line(text, intake, |line, intake| reader.take(line, intake))?;
+        reader.finish(intake)
+    }
+}

@@ -1,0 +1,67 @@
+//! What a shape of log must be able to do, and what the shapes share.
+
+use crate::error::LogError;
+use crate::intake::Intake;
+use crate::options::LogOptions;
+use crate::stamp::{self, Stamp};
+use crate::text::{Line, Text};
+use crate::timeline::OrderEvidence;
+
+/// A log may have this much of other programs' output between two of its rows.
+const MAX_BYTES_WITHOUT_A_ROW: usize = 256 << 20;
+
+pub trait Shape: Sync {
+    /// For a sentence, such as `an nvidia-smi dmon log`.
+    fn name(&self) -> &'static str;
+
+    /// How many lines of the head are rows of this shape.
+    fn count_rows(&self, text: &Text, options: &LogOptions) -> usize;
+
+    fn read(&self, text: &mut Text, intake: &mut Intake) -> Result<(), LogError>;
+}
+
+/// Hands `take` every line that is not blank.
+pub fn each_line(
+    text: &mut Text,
+    intake: &mut Intake,
+    mut take: impl FnMut(Line, &mut Intake) -> Result<(), LogError>,
+) -> Result<(), LogError> {
+    let mut bytes_without_a_row = 0;
+    text.read(&mut |line| {
+        let rows = intake.rows;
+        if !line.text.trim_ascii().is_empty() {
+            take(line, intake)?;
+        }
+        bytes_without_a_row = if intake.rows == rows { bytes_without_a_row + line.text.len() + 1 } else { 0 };
+        if bytes_without_a_row > MAX_BYTES_WITHOUT_A_ROW {
+            let why = format!("it has no row in the {} MiB before line {}", MAX_BYTES_WITHOUT_A_ROW >> 20, line.number);
+            return Err(intake.refused(why));
+        }
+        Ok(())
+    })
+}
+
+/// Counts the head's dates, and lets them settle the order of day and month.
+pub fn survey_dates(dates: impl Iterator<Item = Stamp>, intake: &mut Intake) -> usize {
+    let mut evidence = OrderEvidence::default();
+    let count = dates.map(|date| evidence.see(date)).count();
+    intake.timeline.date_order = intake.timeline.date_order.or(evidence.order());
+    count
+}
+
+pub fn date_lines<'a>(text: &'a Text) -> impl Iterator<Item = Stamp> + 'a {
+    text.head().filter_map(|line| stamp::of_line(line.text))
+}
+
+/// The number in a word such as `350W`. `None` for `N/A`, `ERR!` and the like.
+pub fn amount(word: &str, unit: &str) -> Option<f64> {
+    let number = word.trim().strip_suffix(unit)?.trim_end();
+    number.parse().ok().filter(|_| number.ends_with(|c: char| c.is_ascii_digit()))
+}
+
+/// Whether a GPU has memory in use that its listed processes do not account for. In a container, nvidia-smi lists no
+/// process of other namespaces, and often none at all.
+pub fn leaves_memory_unlisted(used_mib: i64, processes: &[crate::spool::ProcessRow]) -> bool {
+    const DRIVERS_OWN_MIB: i64 = 100;
+    used_mib - processes.iter().filter_map(|process| process.memory_mib).map(i64::from).sum::<i64>() > DRIVERS_OWN_MIB
+}
