@@ -12,7 +12,8 @@ from playwright.sync_api import expect, sync_playwright
 
 START = datetime(2026, 3, 1, tzinfo=UTC)
 HOSTILE = "<img src=x onerror=alert(1)>\u202e\x1b[2J\"'&amp;"
-SHOWN_AS = "<img src=x onerror=alert(1)>\\u{202e}\\u{1b}[2J\"'&amp;"
+# An import drops terminal codes, such as colours.
+SHOWN_AS = "<img src=x onerror=alert(1)>\\u{202e}\"'&amp;"
 TOKEN = "a-token-that-only-this-test-knows"
 VIEWS = ["", "index=0", "view=processes", "view=usage&group=process", "view=events&kinds=process_started"]
 
