@@ -14,7 +14,7 @@ use gpulore_model::text::{inert, root_cause};
 use gpulore_query::{Call, Entry, Error, ErrorKind};
 use http_body_util::{BodyExt, Limited, StreamBody};
 use hyper::body::{Bytes, Frame};
-use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
+use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue, TE};
 use reqwest::{Body, Certificate, ClientBuilder, RequestBuilder, Response, StatusCode, Url};
 use serde::Deserialize;
 use tokio::net::UnixStream;
@@ -220,17 +220,24 @@ impl Controller for Client {
         output: &mut dyn Write,
     ) -> Result<(), Error> {
         let address = format!("{}{}?{}", self.base, operation.path(), wire::query_of(call));
-        let mut request = self.http.post(address).headers(wire::headers_of(call)?);
+        let mut request = self.http.post(address).headers(wire::headers_of(call)?).header(TE, "trailers");
         if operation == Operation::Import {
             request = request.body(streamed(input).map_err(Error::failed)?);
         }
-        let mut response = self.wait(&call.deadline, async { self.successful(self.send(request).await?).await })?;
+        let response = self.wait(&call.deadline, async { self.successful(self.send(request).await?).await })?;
         let broke_off = |_| {
             let name = operation.name();
             Error::failed(format!("the {name} broke off; the log of the gpulore at {} says why", self.place))
         };
-        while let Some(chunk) = self.wait(&call.deadline, async { response.chunk().await.map_err(broke_off) })? {
-            output.write_all(&chunk).map_err(Error::failed)?;
+        let mut body = Body::from(response);
+        while let Some(frame) =
+            self.wait(&call.deadline, async { body.frame().await.transpose().map_err(broke_off) })?
+        {
+            if let Some(chunk) = frame.data_ref() {
+                output.write_all(chunk).map_err(Error::failed)?;
+            } else if let Some(failure) = frame.trailers_ref().and_then(wire::failure_in) {
+                return Err(failure);
+            }
         }
         Ok(())
     }

@@ -10,13 +10,16 @@ use std::time::Duration;
 use axum::body::{Body, Bytes};
 use axum::extract::{Request, State};
 use axum::http::StatusCode;
+use axum::http::header::{TE, TRAILER};
 use axum::http::request::Parts;
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use axum::routing::post;
 use axum::{Extension, Router};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use gpulore_model::Caller;
 use gpulore_query::Error;
+use http_body_util::StreamBody;
+use hyper::body::Frame;
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::sleep;
@@ -77,7 +80,7 @@ async fn reply(
     let caller = Caller::default();
     let call = wire::call_of(&head, &[], caller.deadline())?;
     let busy = connection.busy();
-    let turn = state.queue_for_operation(operation).enter(connection.peer).await?;
+    let turn = state.queue_for_operation(operation, &call).enter(connection.peer).await?;
     let waiter = Arc::new(ClientWaiter { operation, turn, runtime: Handle::current() });
     let (sender, chunks) = mpsc::channel(CHUNKS_IN_FLIGHT);
     let (report, outcome) = oneshot::channel();
@@ -100,9 +103,17 @@ async fn reply(
         }
     }));
     let Some(first) = replies.try_next().await? else { return Ok(Response::default()) };
-    // A later failure breaks the connection, so that a part is never taken for the whole.
-    let rest = replies.inspect_err(move |error| tracing::warn!("{} failed: {error}", operation.name()));
-    Ok(Response::new(Body::from_stream(stream::iter([Ok(first)]).chain(rest))))
+    // A part must never pass for the whole: a later failure is a trailer, or else breaks the connection.
+    let takes_trailers = head.headers.get(TE).is_some_and(|value| value == "trailers");
+    let frames = stream::iter([Ok(first)]).chain(replies).map(move |reply| match reply {
+        Ok(chunk) => Ok(Frame::data(chunk)),
+        Err(error) if takes_trailers => Ok(Frame::trailers(wire::trailers_of(&error))),
+        Err(error) => {
+            tracing::warn!("{} failed: {error}", operation.name());
+            Err(error)
+        }
+    });
+    Ok(([(TRAILER, wire::FAILURE)], Body::new(StreamBody::new(frames))).into_response())
 }
 
 /// Lets an operation's thread wait for its client.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gpulore_model::Deadline;
-use gpulore_query::Entry;
+use gpulore_query::{Call, Entry};
 
 use crate::body::BodyReader;
 use crate::operation::Operation;
@@ -24,7 +24,8 @@ pub(crate) struct ServerState {
     checks: Queue,
     imports: Queue,
     backups: Queue,
-    /// The operations that stream nothing.
+    repairs: Queue,
+    /// The operations that are done at once.
     commands: Queue,
 }
 
@@ -46,6 +47,7 @@ impl ServerState {
             checks: operations(2),
             imports: operations(2),
             backups: operations(2),
+            repairs: operations(2),
             commands: operations(2),
         }
     }
@@ -56,12 +58,15 @@ impl ServerState {
         if is_historical { &self.historical_questions } else { &self.quick_calls }
     }
 
-    pub fn queue_for_operation(&self, operation: Operation) -> &Queue {
+    pub fn queue_for_operation(&self, operation: Operation, call: &Call) -> &Queue {
         match operation {
             Operation::Export => &self.exports,
+            // It only fetches what the last backup had to leave out.
+            Operation::Check if call.arguments.get("of").is_some_and(|of| of == "backup") => &self.commands,
             Operation::Check => &self.checks,
             Operation::Import => &self.imports,
             Operation::Backup => &self.backups,
+            Operation::Repair => &self.repairs,
             _ => &self.commands,
         }
     }

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, HeaderValue};
+use axum::http::{HeaderMap, HeaderName, HeaderValue};
+use gpulore_model::text::inert;
 use gpulore_model::{Access, Deadline};
 use gpulore_query::{Arguments, Call, Error, Tools, Transport};
 use serde::{Deserialize, Serialize};
@@ -13,6 +14,8 @@ use serde_json::Value;
 pub(crate) const SLOW_CLIENT: Duration = Duration::from_secs(10);
 pub(crate) const SERVER_PATH: &str = "/api/v1/server";
 pub(crate) const HEALTH_PATH: &str = "/api/v1/health";
+/// The trailer that says why an operation failed after its reply had begun.
+pub(crate) const FAILURE: &str = "gpulore-failure";
 
 const TRANSPORT: &str = "gpulore-transport";
 const GPUS: &str = "gpulore-gpus";
@@ -87,4 +90,17 @@ pub(crate) fn call_of(request: &Parts, body: &[u8], deadline: Deadline) -> Resul
     call.local_zone = header(LOCAL_ZONE).map(Into::into);
     call.deadline = deadline;
     Ok(call)
+}
+
+pub(crate) fn trailers_of(failure: &Error) -> HeaderMap {
+    // A client takes 16 KiB of trailers.
+    let bytes = &failure.message.as_bytes()[..failure.message.floor_char_boundary(4096)];
+    let text: String = form_urlencoded::byte_serialize(bytes).collect();
+    let value = HeaderValue::try_from(text).unwrap_or(HeaderValue::from_static("failed"));
+    HeaderMap::from_iter([(HeaderName::from_static(FAILURE), value)])
+}
+
+pub(crate) fn failure_in(trailers: &HeaderMap) -> Option<Error> {
+    let text: String = form_urlencoded::parse(trailers.get(FAILURE)?.as_bytes()).map(|(text, _)| text).collect();
+    Some(Error::failed(inert(&text)))
 }

@@ -59,7 +59,7 @@ fn exports_that_nobody_reads_block_no_command_and_never_pass_for_whole() {
     node.serve(&[]);
     let export = ["export", "--host", "lab", "--window", "all"];
     let mut unread = [(); 4].map(|()| {
-        let mut export = Running(node.command(&export).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap());
+        let mut export = Running(node.command(&export).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap());
         export.0.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
         export
     });
@@ -70,6 +70,8 @@ fn exports_that_nobody_reads_block_no_command_and_never_pass_for_whole() {
     assert_eq!(node.run(&export).stdout.lines().count(), 15_001);
     let mut outcomes = unread.each_mut().map(|export| {
         let lines = BufReader::new(export.0.stdout.take().unwrap()).lines().count();
+        let complaint = std::io::read_to_string(export.0.stderr.take().unwrap()).unwrap();
+        assert_eq!(complaint.contains("another export was waiting"), lines < 15_001, "{complaint}");
         (export.exit().success(), lines == 15_001)
     });
     outcomes.sort();

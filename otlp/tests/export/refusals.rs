@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpulore_model::Health;
+use gpulore_model::time::DAY_MS;
 
 use crate::node::{Node, START, eventually, figure, job, stamps};
 use crate::receiver::{Point, Received, Receiver, Reply, status};
@@ -145,4 +146,18 @@ fn the_backend_is_told_how_many_points_it_refused() {
     node.await_export(&exporter);
     let told = receiver.accepted().into_iter().rfind(|point| point.name == "gpulore.export.refused_points");
     assert_eq!(told.unwrap().value, 7.0);
+}
+
+#[test]
+fn samples_that_expire_during_an_outage_are_counted() {
+    let node = Node::with_backlog(58);
+    node.clock.advance(DAY_MS);
+    node.store.flush().unwrap();
+    node.clock.advance(40 * DAY_MS);
+    node.store.expire().unwrap();
+    let receiver = Receiver::http();
+    let exporter = node.export_to(&receiver, &[]);
+    node.await_export(&exporter);
+    assert_eq!(figure(&exporter, "export_skipped_seconds"), 60.0);
+    assert!(exporter.sources()[0].detail.contains("expired"));
 }
