@@ -16,8 +16,7 @@ use serde_json::json;
 
 use self::file::AuditFile;
 use crate::logging;
-use crate::recorder::Role;
-use crate::settings::Settings;
+use crate::settings::{Role, Settings};
 
 /// No valid call comes near it, and one that is refused must not fill the disk.
 const MAX_ARGUMENT_BYTES: usize = 16 << 10;

@@ -20,32 +20,11 @@ use parking_lot::{Mutex, RwLock};
 
 use crate::audit::Audit;
 use crate::evaluation::Evaluation;
+pub use crate::settings::Role;
 use crate::settings::Settings;
 use crate::{import_stream, logging, place};
 
 const REMEMBERED_BACKUPS: usize = 16;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Role {
-    Serve,
-    Mcp,
-    /// Records nothing, and changes nothing.
-    OneCommand,
-    /// One command that changes the store, such as an import.
-    Change,
-    /// Records for the moment that `gpulore health` takes.
-    HealthCheck,
-}
-
-impl Role {
-    pub fn stays(self) -> bool {
-        matches!(self, Self::Serve | Self::Mcp)
-    }
-
-    fn records(self) -> bool {
-        !matches!(self, Self::OneCommand | Self::Change)
-    }
-}
 
 pub fn store_options(settings: &Settings, role: Role) -> Options {
     let recording = &settings.recording;

@@ -197,3 +197,26 @@ fn address(text: &str) -> Result<SocketAddr, String> {
     let resolved = port_alone.or_else(|| text.to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6));
     resolved.ok_or_else(|| "write an address and a port, like 127.0.0.1:4780, 0.0.0.0:4780 or [::1]:4780".into())
 }
+
+/// Why this process has opened a store, which decides whether it records, logs and serves.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Serve,
+    Mcp,
+    /// Records nothing, and changes nothing.
+    OneCommand,
+    /// One command that changes the store, such as an import.
+    Change,
+    /// Records for the moment that `gpulore health` takes.
+    HealthCheck,
+}
+
+impl Role {
+    pub fn stays(self) -> bool {
+        matches!(self, Self::Serve | Self::Mcp)
+    }
+
+    pub fn records(self) -> bool {
+        !matches!(self, Self::OneCommand | Self::Change)
+    }
+}

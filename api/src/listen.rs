@@ -39,6 +39,7 @@ const SEND_BUFFER_BYTES: u32 = 256 << 10;
 const MAX_HEAD_BYTES: usize = 64 << 10;
 
 /// A certificate and its key.
+#[derive(Clone)]
 pub struct Tls(TlsAcceptor);
 
 impl Tls {

@@ -62,7 +62,7 @@ impl ServerState {
         match operation {
             Operation::Export => &self.exports,
             // It only fetches what the last backup had to leave out.
-            Operation::Check if call.arguments.get("of").is_some_and(|of| of == "backup") => &self.commands,
+            Operation::Check if call.arguments.get("backup").is_some_and(|id| id != "") => &self.commands,
             Operation::Check => &self.checks,
             Operation::Import => &self.imports,
             Operation::Backup => &self.backups,

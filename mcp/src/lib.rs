@@ -8,4 +8,4 @@ mod stdio;
 mod tools;
 
 pub use http::HttpEndpoint;
-pub use stdio::serve_stdio;
+pub use stdio::{serve_stdin, serve_stdio};

@@ -3,7 +3,9 @@
 //! A call is read only while few are in progress and every earlier answer has been written. A client that sends
 //! faster than it reads is thus slowed down by its own pipe, and memory stays bounded without any call being lost.
 
-use std::io;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,7 +14,7 @@ use rmcp::RoleServer;
 use rmcp::model::{ClientJsonRpcMessage, GetExtensions, ServerJsonRpcMessage};
 use rmcp::service::ServerInitializeError;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use tokio::io::{AsyncWriteExt, BufReader, Stdout};
+use tokio::io::BufReader;
 use tokio::sync::{Mutex, Notify, Semaphore, mpsc};
 
 use crate::message::{Incoming, Line};
@@ -27,7 +29,13 @@ const LAST_ANSWER_WAIT: Duration = Duration::from_secs(5);
 
 /// Serves until standard input ends, or standard output is closed. Calls that are still running are then cancelled.
 pub async fn serve_stdio(answerer: Arc<dyn Answerer>) -> io::Result<()> {
-    let output = Arc::new(Output { stdout: Mutex::new(tokio::io::stdout()), client_has_gone: Notify::new() });
+    let stdout = io::stdout().as_fd().try_clone_to_owned()?;
+    serve_stdin(answerer, stdout.into()).await
+}
+
+/// As [`serve_stdio`], with the answers going to `stdout`.
+pub async fn serve_stdin(answerer: Arc<dyn Answerer>, stdout: File) -> io::Result<()> {
+    let output = Arc::new(Output { stdout: Mutex::new(Arc::new(stdout)), client_has_gone: Notify::new() });
     let (sender, messages) = mpsc::channel(1);
     let session = async {
         let server = ToolServer::new(answerer, Transport::McpStdio, MAX_RUNNING);
@@ -74,20 +82,18 @@ async fn read_calls(messages: mpsc::Sender<ClientJsonRpcMessage>, output: &Outpu
 }
 
 struct Output {
-    stdout: Mutex<Stdout>,
+    stdout: Mutex<Arc<File>>,
     client_has_gone: Notify,
 }
 
 impl Output {
     async fn write(&self, mut line: Vec<u8>) -> io::Result<()> {
         line.push(b'\n');
-        let mut stdout = self.stdout.lock().await;
-        let write = async {
-            stdout.write_all(&line).await?;
-            stdout.flush().await
-        };
+        let stdout = self.stdout.lock().await;
+        let mut file = stdout.clone();
+        let write = tokio::task::spawn_blocking(move || file.write_all(&line));
         let written = tokio::select! {
-            written = write => written,
+            written = write => written?,
             () = input_closed() => Err(io::ErrorKind::BrokenPipe.into()),
         };
         written.inspect_err(|_| self.client_has_gone.notify_one())

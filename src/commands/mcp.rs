@@ -30,6 +30,7 @@ pub fn run(settings: Settings) -> anyhow::Result<()> {
     if settings.source.url.is_none() {
         gpulore_otlp::Exporter::check_env().map_err(Error::bad_argument)?;
     }
+    let stdout = crate::system::take_stdout()?;
     let parent = rustix::process::getppid();
     let runtime = super::start_runtime()?;
     let (stop, mut hangup) =
@@ -47,7 +48,7 @@ pub fn run(settings: Settings) -> anyhow::Result<()> {
     };
     let served = runtime.block_on(async {
         tokio::select! {
-            served = gpulore_mcp::serve_stdio(answerer.clone()) => served,
+            served = gpulore_mcp::serve_stdin(answerer.clone(), stdout) => served,
             () = stop => Ok(()),
             _ = hangup.recv() => Ok(()),
             () = orphaned => Ok(()),

@@ -27,11 +27,8 @@ pub fn run(settings: &Settings, network: NetworkSettings) -> anyhow::Result<()> 
         );
         return Err(Error::bad_argument(why).into());
     }
-    let tls_files = tls_cert.zip(tls_key);
-    let load_tls = || {
-        tls_files.as_ref().map(|(certificate, key)| Tls::load(certificate, key)).transpose().map_err(|why| anyhow!(why))
-    };
-    let tls = load_tls()?;
+    let tls = tls_cert.zip(tls_key).map(|(certificate, key)| Tls::load(&certificate, &key));
+    let tls = tls.transpose().map_err(|why| anyhow!(why))?;
     gpulore_otlp::Exporter::check_env().map_err(Error::bad_argument)?;
     let runtime = super::start_runtime()?;
     let stop = runtime.block_on(async {
@@ -69,11 +66,11 @@ pub fn run(settings: &Settings, network: NetworkSettings) -> anyhow::Result<()> 
         tracing::warn!("tokens cross the network in the clear; give --tls-cert and --tls-key");
     }
     tracing::info!("serving on {}://{}", if tls.is_some() { "https" } else { "http" }, listener.local_addr()?);
-    let serve = |recorder: &Arc<Recorder>, tls| {
+    let serve = |recorder: &Arc<Recorder>| {
         let _entered = runtime.enter();
-        anyhow::Ok(owner::server(recorder).on_tcp(listener.try_clone()?, guard.clone(), tls)?)
+        anyhow::Ok(owner::server(recorder).on_tcp(listener.try_clone()?, guard.clone(), tls.clone())?)
     };
-    let mut listening = serve(&recorder, tls)?;
+    let mut listening = serve(&recorder)?;
     let mut serves_the_recorder = true;
     let mut stop = std::pin::pin!(stop);
     while runtime.block_on(async { tokio::time::timeout(WATCH_EVERY, &mut stop).await.is_err() }) {
@@ -83,8 +80,8 @@ pub fn run(settings: &Settings, network: NetworkSettings) -> anyhow::Result<()> 
             recorder = owner.recorder.clone();
             serves_the_recorder = false;
         }
-        // Recording goes on even if the certificate's files cannot be read just now.
-        if !serves_the_recorder && let Ok(renewed) = load_tls().and_then(|tls| serve(&recorder, tls)) {
+        // Recording goes on even if no descriptor is free just now.
+        if !serves_the_recorder && let Ok(renewed) = serve(&recorder) {
             listening = renewed;
             serves_the_recorder = true;
         }

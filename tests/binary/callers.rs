@@ -2,7 +2,7 @@
 
 use std::fmt::Write as _;
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
 use std::process::Stdio;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, prlimit, setrlimit};
 use serde_json::{Value, json};
 
-use crate::rig::{Node, Running, eventually, http_client};
+use crate::rig::{Node, Running, eventually, eventually_eq, http_client};
 
 fn begin(node: &Node, request: &str) -> TcpStream {
     let mut stream = TcpStream::connect(("127.0.0.1", node.port)).unwrap();
@@ -27,6 +27,17 @@ fn hello() -> Value {
     let params =
         json!({"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "t", "version": "1"}});
     json!({"jsonrpc": "2.0", "id": "hello", "method": "initialize", "params": params})
+}
+
+/// Accepts a request, never answers it, and returns once its client has hung up on being told to by `leave`.
+fn await_hang_up(listener: &TcpListener, leave: impl FnOnce()) {
+    let (mut request, _) = listener.accept().unwrap();
+    request.set_read_timeout(Some(Duration::from_secs(40))).unwrap();
+    let mut head = [0; 14];
+    request.read_exact(&mut head).unwrap();
+    assert!(head.starts_with(b"POST /api/v1/"));
+    leave();
+    request.read_to_end(&mut Vec::new()).expect("the request is dropped");
 }
 
 #[test]
@@ -123,6 +134,31 @@ fn a_call_that_is_too_long_deep_or_wide_gets_an_error_with_its_id() {
         assert!(reply["error"]["message"].as_str().unwrap().contains(limit), "{reply}");
     }
     assert_eq!(agent.tool("list_gpus", json!({}))["count"], 1);
+}
+
+/// Each surface leads to a fleet's backend that never answers, and that sees its request dropped.
+#[test]
+fn a_question_stops_when_its_caller_has_gone() {
+    let backend = TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut node = Node::new("");
+    let backend_url = format!("http://{}", backend.local_addr().unwrap());
+    node.serve_until("/healthz", &["--fleet-url", &backend_url, "--fleet-timeout", "90s", "--audit-log", "audit"]);
+    let message = call(1, "get_gpu_events").to_string();
+    let head = "HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json";
+    for request in [
+        format!("GET /api/v1/events {head}\r\n\r\n"),
+        format!("POST /mcp {head}\r\nContent-Length: {}\r\n\r\n{message}", message.len()),
+    ] {
+        let caller = begin(&node, &request);
+        await_hang_up(&backend, || drop(caller));
+    }
+    let mut agent = node.agent(&["--url", &node.url("")]);
+    agent.send(call(8, "get_gpu_events"));
+    let cancel = json!({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": 8}});
+    await_hang_up(&backend, || agent.send(cancel));
+    agent.send(call(9, "get_gpu_events"));
+    await_hang_up(&backend, || drop(agent.stdin.take()));
+    eventually_eq(|| std::fs::read_to_string(node.path("audit")).unwrap().matches(r#""cancelled""#).count(), 4);
 }
 
 #[test]

@@ -51,6 +51,14 @@ fn probes_and_stray_messages_do_not_end_the_session() {
 }
 
 #[test]
+fn nothing_that_a_library_prints_can_reach_the_protocol() {
+    let node = Node::new("");
+    let agent = node.agent(&[]);
+    let stdout = std::fs::read_link(format!("/proc/{}/fd/1", agent.process.0.id())).unwrap();
+    assert_eq!(stdout, node.path("log").canonicalize().unwrap());
+}
+
+#[test]
 fn the_handshake_waits_for_neither_the_driver_nor_the_store() {
     let node = Node::new("delay_ms.nvmlInit_v2=3600000");
     node.write("data/owner.lock", "");

@@ -2,11 +2,11 @@
 
 use gpulore_model::exported;
 use gpulore_model::time::{HOUR_MS, MINUTE_MS};
-use gpulore_model::{Deadline, GpuInfo, Hints, ReadError, Steps, Timestamp, Window};
+use gpulore_model::{Deadline, GpuInfo, Hints, Querier, ReadError, Steps, Timestamp, Window};
 
 use crate::Sources;
 use crate::series::{
-    Attributes, EventLog, Findings, Point, Points, Presence, XidTally, add_stored_gpus, add_stored_host,
+    Attributes, Device, EventLog, Findings, Point, Points, Presence, XidTally, add_stored_gpus, add_stored_host,
     add_stored_processes, devices, expired_ms, first_sampled,
 };
 
@@ -22,6 +22,8 @@ pub struct Backlog {
     watching_since: Timestamp,
     /// The steps of the stretch that was read last. The next one begins at their end.
     read: Steps,
+    /// Expired samples are counted up to here.
+    expired_until: Timestamp,
     events: EventLog,
     xids: XidTally,
     findings: Findings,
@@ -46,6 +48,7 @@ impl Backlog {
             // The collector starts beside the export, and its first tick may miss the step that is under way.
             watching_since: sources.clock.now() + sources.step_ms,
             read: Steps { window: Window::new(cursor, cursor), step_ms: sources.step_ms.max(1) },
+            expired_until: cursor,
             events: EventLog::new(cursor),
             xids: XidTally::new(cursor),
             findings: Findings::default(),
@@ -89,14 +92,8 @@ impl Backlog {
         }
         devices.retain(|it| !it.gpu.is_mig() || it.gpu.recorded.and_then(|span| span.intersect(window)).is_some());
 
-        // Samples expire by whole hours, so the present one has them all.
-        let mut expired = 0;
-        for window in [Window::new(cursor, start), window] {
-            if window.length_ms() > 0 && window.start < until.floor(HOUR_MS) {
-                expired += expired_ms(&*reader, &devices, Steps { window, step_ms })?;
-            }
-        }
-
+        let (expired_ms, expired_until) =
+            self.newly_expired_ms(&*reader, &devices, Window::new(cursor, start), step_ms)?;
         let steps = Steps { window, step_ms };
         let mut points = Points::default();
         let status_now = |info: &GpuInfo| live.iter().find(|gpu| gpu.info.uuid == info.uuid).map(|gpu| gpu.status);
@@ -125,7 +122,34 @@ impl Backlog {
 
         points.0.sort_by_key(|point| point.at);
         self.read = steps;
-        Ok(Some(Stretch { points: points.0, end: window.end, expired_ms: expired, damaged_ms }))
+        self.expired_until = expired_until;
+        Ok(Some(Stretch { points: points.0, end: window.end, expired_ms, damaged_ms }))
+    }
+
+    /// The recorded time that has expired in the hours that were `passed_over`, and in the hour that follows, and
+    /// up to when that counts it.
+    fn newly_expired_ms(
+        &self,
+        reader: &dyn Querier,
+        devices: &[Device],
+        passed_over: Window,
+        step_ms: i64,
+    ) -> Result<(i64, Timestamp), ReadError> {
+        // Samples expire by whole hours, and a summary cannot be cut, so each hour is counted once and whole.
+        let hour = passed_over.end.floor(HOUR_MS);
+        let mut total_ms = 0;
+        let mut counted_until = self.expired_until;
+        for (start, end) in [(passed_over.start, hour), (passed_over.start.max(hour), hour + HOUR_MS)] {
+            let start = start.max(self.expired_until);
+            if start < end && end <= self.sources.clock.now() {
+                let found_ms = expired_ms(reader, devices, Steps { window: Window::new(start, end), step_ms })?;
+                total_ms += found_ms;
+                if found_ms > 0 {
+                    counted_until = end;
+                }
+            }
+        }
+        Ok((total_ms, counted_until))
     }
 
     /// Where the cursor may go once the last stretch's points are `done`, but for those `left`.

@@ -12,12 +12,13 @@ const LEAP_MS: i64 = 2 * MINUTE_MS;
 const HOLD_MS: i64 = HOUR_MS;
 /// A recorder that seems to have been off for longer has more likely started under a wrong clock.
 const LONGEST_REST_MS: i64 = 300 * DAY_MS;
+const MAX_LEFT_CURSORS: usize = 8;
 
 pub struct Horizon {
     clock: Arc<dyn Clock>,
     trusted: Trusted,
-    /// Where the cursor stood when the clock last fell behind it, as one does that starts in 1970.
-    pub left_at: Option<Timestamp>,
+    /// Where the cursor stood each time that the clock fell behind it, as one does that starts in 1970. Latest first.
+    pub left_at: Vec<Timestamp>,
 }
 
 /// The last reading of the wall clock that was believed.
@@ -48,7 +49,7 @@ pub struct View {
 }
 
 impl Horizon {
-    pub fn new(clock: Arc<dyn Clock>, cursor: Timestamp, left_at: Option<Timestamp>) -> Self {
+    pub fn new(clock: Arc<dyn Clock>, cursor: Timestamp, left_at: Vec<Timestamp>) -> Self {
         let believed = Some(clock.now()).filter(|&now| now - cursor <= LONGEST_REST_MS).unwrap_or(cursor);
         Self { trusted: Trusted { at: believed, since_boot: clock.since_boot() }, clock, left_at }
     }
@@ -69,31 +70,33 @@ impl Horizon {
         Reading { now, since_boot, passed_ms, ahead_ms: now - (self.trusted.at + passed_ms) }
     }
 
-    /// Whether the clock has leapt back to where it was before it fell behind.
-    fn has_returned(&self, reading: &Reading) -> bool {
-        let is_near = |left_at| (-LEAP_MS..LONGEST_REST_MS).contains(&(reading.now - left_at));
-        reading.ahead_ms > LEAP_MS && self.left_at.is_some_and(is_near)
+    /// The cursor to go on from, if the clock has leapt back to where it was before it fell behind.
+    fn returned_to(&self, reading: &Reading) -> Option<Timestamp> {
+        let is_near = |left_at: &Timestamp| (-LEAP_MS..LONGEST_REST_MS).contains(&(reading.now - *left_at));
+        self.left_at.iter().copied().find(is_near).filter(|_| reading.ahead_ms > LEAP_MS)
     }
 
     fn distrusts(&self, reading: &Reading) -> bool {
-        reading.ahead_ms > LEAP_MS && reading.passed_ms < HOLD_MS && !self.has_returned(reading)
+        reading.ahead_ms > LEAP_MS && reading.passed_ms < HOLD_MS && self.returned_to(reading).is_none()
     }
 
     pub fn look(&mut self, cursor: Timestamp) -> View {
         let reading = self.read();
         let Reading { now, since_boot, passed_ms, ahead_ms } = reading;
-        self.left_at.take_if(|left_at| *left_at <= cursor);
+        self.left_at.retain(|&left_at| left_at > cursor);
         if self.distrusts(&reading) {
             let ahead = format_duration_ms(ahead_ms / 1000 * 1000);
             let hold = format_duration_ms(HOLD_MS);
             let why = format!("the clock leapt {ahead} ahead; export waits for it to return, for {hold} at most");
             return View { until: self.trusted.at, held_because: Some(why), ..View::default() };
         }
-        let mut new_cursor = if self.has_returned(&reading) { self.left_at.take() } else { None };
+        let mut new_cursor = self.returned_to(&reading);
+        self.left_at.retain(|&left_at| new_cursor.is_none_or(|resumed| left_at > resumed));
         self.trusted = Trusted { at: now, since_boot };
         let stepped_at = (ahead_ms.abs() > LEAP_MS).then(|| now - passed_ms);
         if cursor > now + LEAP_MS {
-            self.left_at = Some(cursor);
+            self.left_at.truncate(MAX_LEFT_CURSORS - 1);
+            self.left_at.push(cursor);
             new_cursor = Some(stepped_at.unwrap_or(now));
         }
         let abandoned_ms = new_cursor.map_or(0, |_| (now - ahead_ms - cursor).max(0));

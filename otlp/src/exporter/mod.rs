@@ -81,6 +81,8 @@ impl Exporter {
         let this_step = sources.clock.now().floor(sources.step_ms);
         let remembered = |key| memos.memo(key).and_then(|text| text.parse().ok()).map(Timestamp);
         let [cursor, began] = [CURSOR_MEMO, BEGAN_MEMO].map(|key| remembered(key).unwrap_or(this_step));
+        let left_at = memos.memo(LEFT_MEMO).unwrap_or_default();
+        let left_at = left_at.split(',').filter_map(|text| text.parse().ok().map(Timestamp)).collect();
         memos.set_memo(BEGAN_MEMO, began.0.to_string());
         memos.set_memo(CURSOR_MEMO, cursor.0.to_string());
 
@@ -97,7 +99,7 @@ impl Exporter {
             pauses: 0,
         };
         let mut worker = Worker {
-            horizon: Horizon::new(sources.clock.clone(), cursor, remembered(LEFT_MEMO)),
+            horizon: Horizon::new(sources.clock.clone(), cursor, left_at),
             backlog: Backlog::new(sources, began.min(this_step), cursor),
             delivery: Delivery::new(sender),
             progress: progress.clone(),
@@ -169,7 +171,8 @@ impl Worker {
             }
             self.progress.skip(view.abandoned_ms, "the clock stepped, and export goes on from its new time");
             if let Some(cursor) = view.new_cursor {
-                self.memos.set_memo(LEFT_MEMO, self.horizon.left_at.map(|at| at.0.to_string()).unwrap_or_default());
+                let left_at: Vec<String> = self.horizon.left_at.iter().map(|at| at.0.to_string()).collect();
+                self.memos.set_memo(LEFT_MEMO, left_at.join(","));
                 let cursor = self.backlog.restart_at(cursor);
                 self.move_cursor(cursor);
             }

@@ -210,6 +210,11 @@ fn a_clock_that_starts_in_1970_and_is_then_set_sends_nothing_twice() {
         });
         if restarts {
             exporter.stop();
+            // Ten minutes on, the clock starts over once more.
+            node.clock.advance(600_000);
+            node.export_to(&receiver, &[]).stop();
+            node.clock.step_to(Timestamp(DAY_MS));
+            node.export_to(&receiver, &[]).stop();
         }
         node.clock.step_to(START + 120_000);
         node.run(17, 50);
