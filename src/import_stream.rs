@@ -45,7 +45,8 @@ impl<W: Write> Sender<W> {
 
 /// Stages the records, and publishes them if the stream is whole.
 pub fn receive(input: impl Read, store: &Arc<Store>) -> anyhow::Result<ImportReport> {
-    let (mut input, mut frame) = (BufReader::with_capacity(64 << 10, input), Vec::new());
+    let mut input = BufReader::with_capacity(64 << 10, input);
+    let mut frame = Vec::new();
     read_frame(&mut input, &mut frame)?;
     ensure!(frame == VERSION, "the store's owner is another version of gpulore; restart it, then import again");
     let mut import = store.import()?;

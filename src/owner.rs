@@ -41,7 +41,8 @@ pub struct Remote {
 impl Remote {
     /// The owner that `settings` lead to, if one answers within `within`.
     pub fn find(settings: &Settings, within: Duration) -> anyhow::Result<Option<Self>> {
-        let (source, policy) = (&settings.source, settings.access.policy());
+        let source = &settings.source;
+        let policy = settings.access.policy();
         if let Some(url) = &source.url {
             let authority = source
                 .ca_file

@@ -124,7 +124,8 @@ impl Recorder {
     }
 
     pub fn of_fleet(settings: &Settings, url: &str, role: Role) -> anyhow::Result<Self> {
-        let (fleet, clock) = (settings.fleet.clone(), Arc::new(SystemClock));
+        let fleet = settings.fleet.clone();
+        let clock = Arc::new(SystemClock);
         let fleet_settings = FleetSettings {
             url: url.into(),
             token_file: fleet.fleet_token_file,
@@ -243,7 +244,8 @@ fn inventory(history: &dyn History) -> Result<Vec<Gpu>, ReadError> {
 
 /// Starts what `role` calls for, and makes it the engine's present.
 fn start_source(settings: &Settings, role: Role, store: &Arc<Store>, engine: &mut Engine) -> anyhow::Result<Source> {
-    let (recording, clock) = (&settings.recording, engine.clock.clone());
+    let recording = &settings.recording;
+    let clock = engine.clock.clone();
     if settings.source.demo {
         let mut import = store.import()?.backfill();
         let recorded_until = store.reader()?.extent()?.newest_sample_at;

@@ -37,7 +37,8 @@ fn fields(schema: &Value) -> String {
 fn questions(page: &mut String) -> std::fmt::Result {
     writeln!(page, "\n## Questions")?;
     for question in registry() {
-        let (tool, short) = (question.tool, question.short);
+        let tool = question.tool;
+        let short = question.short;
         writeln!(page, "\n### `{tool}`\n\n`gpulore {short}`, `/api/v1/{short}`. {}\n", question.description)?;
         for (name, property) in cli::properties(question.input_schema()) {
             let choices = if name == "metrics" { Vec::new() } else { cli::choices(property) };
@@ -54,7 +55,8 @@ fn questions(page: &mut String) -> std::fmt::Result {
 fn metrics(page: &mut String) -> std::fmt::Result {
     writeln!(page, "\n## Metrics\n\n| Name | Kind | Meaning | `nvidia-smi` column |\n|---|---|---|---|")?;
     Metric::ALL.iter().try_for_each(|metric| {
-        let (info, kind) = (metric.info(), format!("{:?}", metric.kind()).to_lowercase());
+        let info = metric.info();
+        let kind = format!("{:?}", metric.kind()).to_lowercase();
         let column = info.smi_columns.first().map(|column| format!("`{column}`")).unwrap_or_default();
         writeln!(page, "| `{}` | {kind}, {} | {} | {column} |", info.name, info.unit, info.description)
     })

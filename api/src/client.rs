@@ -187,7 +187,7 @@ impl Client {
 
     async fn successful(&self, response: Response) -> Result<Response, Error> {
         #[derive(Deserialize)]
-        struct Problem {
+        struct ProblemBody {
             kind: ErrorKind,
             detail: String,
         }
@@ -196,7 +196,7 @@ impl Client {
             return Ok(response);
         }
         Err(match serde_json::from_str(&self.body(response, MAX_PROBLEM_BYTES).await.unwrap_or_default()) {
-            Ok(Problem { kind, detail }) => Error::new(kind, inert(&detail)),
+            Ok(ProblemBody { kind, detail }) => Error::new(kind, inert(&detail)),
             Err(_) => Error::failed(format!("{} answered {status}, and not as gpulore does", self.place)),
         })
     }

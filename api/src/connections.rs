@@ -25,10 +25,10 @@ pub(crate) struct Connections(Arc<Mutex<Table>>);
 struct Table {
     limit: usize,
     last_id: u64,
-    open: HashMap<u64, Entry>,
+    open: HashMap<u64, ConnectionState>,
 }
 
-struct Entry {
+struct ConnectionState {
     peer: Peer,
     /// Since when the client has been expected to send or read.
     waiting_since: Instant,
@@ -72,7 +72,7 @@ impl Connections {
         table.last_id += 1;
         let id = table.last_id;
         let closed = CancellationToken::new();
-        let entry = Entry {
+        let entry = ConnectionState {
             peer,
             waiting_since: Instant::now(),
             busy: 0,
@@ -91,12 +91,12 @@ impl Connections {
 }
 
 impl Table {
-    fn waiting(&self) -> impl Iterator<Item = (u64, &Entry)> {
+    fn waiting(&self) -> impl Iterator<Item = (u64, &ConnectionState)> {
         self.open.iter().filter(|(_, entry)| entry.busy == 0).map(|(&id, entry)| (id, entry))
     }
 
     /// Closes one of the waiting connections that are `eligible`, if there is any.
-    fn close_one(&mut self, eligible: impl Fn(&Entry) -> bool) -> bool {
+    fn close_one(&mut self, eligible: impl Fn(&ConnectionState) -> bool) -> bool {
         let candidates = || self.waiting().filter(|(_, entry)| eligible(entry));
         let mut counts: HashMap<Peer, usize> = HashMap::new();
         for (_, entry) in candidates() {
@@ -115,7 +115,7 @@ impl Table {
 }
 
 impl Connection {
-    fn update<T>(&self, change: impl FnOnce(&mut Entry) -> T) -> Option<T> {
+    fn update<T>(&self, change: impl FnOnce(&mut ConnectionState) -> T) -> Option<T> {
         self.table.lock().open.get_mut(&self.id).map(change)
     }
 

@@ -45,7 +45,8 @@ pub struct Tls(TlsAcceptor);
 impl Tls {
     /// From PEM files. The error names the one at fault.
     pub fn load(certificate: &Path, key: &Path) -> Result<Self, String> {
-        let (chain, key) = (read_small_file(certificate)?, read_small_file(key)?);
+        let chain = read_small_file(certificate)?;
+        let key = read_small_file(key)?;
         let chain = CertificateDer::pem_slice_iter(chain.as_bytes()).collect::<Result<Vec<_>, _>>().ok();
         let chain = chain.filter(|chain| !chain.is_empty()).ok_or("--tls-cert holds no PEM certificate")?;
         let key =

@@ -71,7 +71,7 @@ where
     let resource =
         Resource::builder().with_attributes(attributes.into_iter().map(|(k, v)| KeyValue::new(k, v))).build();
     let counts = Arc::new(SpanCounts::default());
-    let sender = Sender {
+    let sender = OtlpSpanExporter {
         counts: counts.clone(),
         transport: Mutex::new(Transport::new(target)?),
         runtime: crate::transport::runtime()?,
@@ -139,20 +139,20 @@ impl SpanProcessor for CountedQueue {
 }
 
 /// Called on the SDK's own thread, which has no runtime.
-struct Sender {
+struct OtlpSpanExporter {
     counts: Arc<SpanCounts>,
     transport: Mutex<Transport>,
     runtime: Runtime,
     resource: ResourceAttributesWithSchema,
 }
 
-impl std::fmt::Debug for Sender {
+impl std::fmt::Debug for OtlpSpanExporter {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         formatter.write_str("OTLP")
     }
 }
 
-impl SpanExporter for Sender {
+impl SpanExporter for OtlpSpanExporter {
     async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
         let spans = batch.len();
         self.counts.waiting.fetch_sub(spans, Ordering::Relaxed);

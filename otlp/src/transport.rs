@@ -68,7 +68,8 @@ impl Transport {
     pub fn new(target: Target) -> Result<Self, ConfigError> {
         let client = if target.grpc { grpc_client(&target) } else { http_client(&target) };
         let client = client.map_err(|error| {
-            let (address, cause) = (target.address(), root_cause(&*error));
+            let address = target.address();
+            let cause = root_cause(&*error);
             ConfigError(format!("cannot export to {address}: {cause}; check the OTEL_EXPORTER_OTLP_* certificates"))
         })?;
         Ok(Self { target, client })

@@ -4,6 +4,7 @@ use gpulore_model::text::inert;
 use gpulore_query::answer::Envelope;
 use gpulore_query::{Call, Error, ErrorKind, Transport};
 
+use super::common::{connect, print};
 use crate::audit::{Audit, as_inert_json};
 use crate::cli::{Asked, Format};
 use crate::logging;
@@ -16,7 +17,7 @@ pub fn run(settings: &Settings, asked: Asked) -> anyhow::Result<i32> {
     let Asked { question, arguments, format, exit_code } = asked;
     let call = Call::new(arguments, Transport::Cli);
     let ask = || -> anyhow::Result<Result<String, Error>> {
-        Ok(match super::connect(settings, Role::OneCommand)? {
+        Ok(match connect(settings, Role::OneCommand)? {
             Connection::Remote(remote) => Audit::new(settings, Role::OneCommand)?
                 .question(question, &call, || gpulore_query::Answerer::ask(&remote, question, &call)),
             own => own.backend().ask(question, &call),
@@ -28,10 +29,10 @@ pub fn run(settings: &Settings, asked: Asked) -> anyhow::Result<i32> {
         answer => answer?,
     };
     match format {
-        Format::Text => super::print(&question.text(&json)?)?,
-        Format::Json => super::print(&(as_inert_json(&json) + "\n"))?,
+        Format::Text => print(&question.text(&json)?)?,
+        Format::Json => print(&(as_inert_json(&json) + "\n"))?,
         Format::Csv => {
-            super::print(&question.csv(&json)?)?;
+            print(&question.csv(&json)?)?;
             for note in serde_json::from_str::<Envelope<()>>(&json)?.notes {
                 logging::write_line(&format!("note: {}", inert(&note)));
             }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use gpulore_api::Service;
 use gpulore_query::{Arguments, Call, Error, Fitness, Transport};
 
+use super::common::print;
 use crate::audit::as_inert_json;
 use crate::cli::HealthArguments;
 use crate::owner::Connection;
@@ -37,7 +38,7 @@ pub fn run(settings: Settings, given: HealthArguments) -> anyhow::Result<i32> {
     })?;
     let fitness = verdicts.recv_timeout(timeout).unwrap_or_else(|_| Fitness::overdue(given.timeout_ms));
     let text = if given.json { as_inert_json(&serde_json::to_string(&fitness)?) } else { line(&fitness) };
-    super::print(&(text + "\n"))?;
+    print(&(text + "\n"))?;
     // What it has just recorded is stored as the thread ends.
     _ = verdicts.recv_timeout(deadline.saturating_duration_since(Instant::now()));
     Ok(if fitness.healthy { 0 } else { 1 })

@@ -17,7 +17,7 @@ use gpulore_query::{Arguments, Call, Transport};
 use rustix::fs::{AtFlags, CWD};
 use serde_json::Value;
 
-use super::{connect, print};
+use super::common::{connect, print};
 use crate::owner::{Connection, PATIENCE, Remote};
 use crate::place::Place;
 use crate::recorder::Role;

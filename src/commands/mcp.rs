@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::common::{start_runtime, stop_requested};
 use crate::audit::Audit;
 use crate::owner::{self, Owner, PATIENCE, RETRY, Remote};
 use crate::place::Place;
@@ -32,9 +33,9 @@ pub fn run(settings: Settings) -> anyhow::Result<()> {
     }
     let stdout = crate::system::take_stdout()?;
     let parent = rustix::process::getppid();
-    let runtime = super::start_runtime()?;
+    let runtime = start_runtime()?;
     let (stop, mut hangup) =
-        runtime.block_on(async { anyhow::Ok((super::stop_requested()?, signal(SignalKind::hangup())?)) })?;
+        runtime.block_on(async { anyhow::Ok((stop_requested()?, signal(SignalKind::hangup())?)) })?;
     let mut session = None;
     let answerer: Arc<dyn Answerer> = match settings.fleet.fleet_url.as_ref().filter(|_| settings.source.url.is_none())
     {

@@ -11,6 +11,7 @@ use gpulore_store::{Progress, Store};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::Value;
 
+use super::common::print;
 use crate::audit::as_inert_json;
 use crate::owner::{PATIENCE, RETRY, Remote, silent_owner};
 use crate::place::Place;
@@ -23,7 +24,7 @@ pub fn run(settings: &Settings, as_json: bool) -> anyhow::Result<()> {
     let report = repair(settings, &bar)?;
     drop(bar);
     if as_json {
-        return super::print(&(as_inert_json(&report.to_string()) + "\n"));
+        return print(&(as_inert_json(&report.to_string()) + "\n"));
     }
     let lost = super::maintain::loss_lines(&report["lost"]);
     let outcome = match report["kept_as"].as_str() {
@@ -35,7 +36,7 @@ pub fn run(settings: &Settings, as_json: bool) -> anyhow::Result<()> {
             inert(path)
         ),
     };
-    super::print(&lost.into_iter().chain([outcome]).map(|line| line + "\n").collect::<String>())
+    print(&lost.into_iter().chain([outcome]).map(|line| line + "\n").collect::<String>())
 }
 
 fn repair(settings: &Settings, bar: &ProgressBar) -> anyhow::Result<Value> {

@@ -9,6 +9,7 @@ use gpulore_api::{Guard, Tls};
 use gpulore_query::Error;
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::common::{start_runtime, stop_requested};
 use crate::owner::{self, Owner, PATIENCE, RETRY};
 use crate::place::{Lock, Place};
 use crate::recorder::{Recorder, Role};
@@ -30,11 +31,11 @@ pub fn run(settings: &Settings, network: NetworkSettings) -> anyhow::Result<()> 
     let tls = tls_cert.zip(tls_key).map(|(certificate, key)| Tls::load(&certificate, &key));
     let tls = tls.transpose().map_err(|why| anyhow!(why))?;
     gpulore_otlp::Exporter::check_env().map_err(Error::bad_argument)?;
-    let runtime = super::start_runtime()?;
+    let runtime = start_runtime()?;
     let stop = runtime.block_on(async {
         // logrotate scripts send it, and a terminal that closes is no reason to stop recording.
         drop(signal(SignalKind::hangup())?);
-        super::stop_requested()
+        stop_requested()
     })?;
 
     // In this order, a second `serve` names the first, and a taken port leaves the present owner undisturbed.

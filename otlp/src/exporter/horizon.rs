@@ -37,7 +37,7 @@ struct Reading {
 }
 
 #[derive(Default)]
-pub struct View {
+pub struct ClockVerdict {
     pub until: Timestamp,
     pub held_because: Option<String>,
     /// The earliest that the clock can have stepped, by its new time, when that step is first believed.
@@ -80,7 +80,7 @@ impl Horizon {
         reading.ahead_ms > LEAP_MS && reading.passed_ms < HOLD_MS && self.returned_to(reading).is_none()
     }
 
-    pub fn look(&mut self, cursor: Timestamp) -> View {
+    pub fn look(&mut self, cursor: Timestamp) -> ClockVerdict {
         let reading = self.read();
         let Reading { now, since_boot, passed_ms, ahead_ms } = reading;
         self.left_at.retain(|&left_at| left_at > cursor);
@@ -88,7 +88,7 @@ impl Horizon {
             let ahead = format_duration_ms(ahead_ms / 1000 * 1000);
             let hold = format_duration_ms(HOLD_MS);
             let why = format!("the clock leapt {ahead} ahead; export waits for it to return, for {hold} at most");
-            return View { until: self.trusted.at, held_because: Some(why), ..View::default() };
+            return ClockVerdict { until: self.trusted.at, held_because: Some(why), ..ClockVerdict::default() };
         }
         let mut new_cursor = self.returned_to(&reading);
         self.left_at.retain(|&left_at| new_cursor.is_none_or(|resumed| left_at > resumed));
@@ -100,6 +100,6 @@ impl Horizon {
             new_cursor = Some(stepped_at.unwrap_or(now));
         }
         let abandoned_ms = new_cursor.map_or(0, |_| (now - ahead_ms - cursor).max(0));
-        View { until: now, held_because: None, stepped_at, new_cursor, abandoned_ms }
+        ClockVerdict { until: now, held_because: None, stepped_at, new_cursor, abandoned_ms }
     }
 }
