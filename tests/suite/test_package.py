@@ -22,10 +22,7 @@ def packages(tmp_path_factory):
     """Two revisions, oldest first."""
     folder = tmp_path_factory.mktemp("packages")
     build = (ROOT / "deploy/deb/build", BINARY, folder)
-    return [
-        run(*build, env={**os.environ, "DEB_REVISION": revision, "DPKG_DEB_COMPRESSOR_TYPE": "none"}).strip()
-        for revision in "12"
-    ]
+    return [run(*build, env={**os.environ, "DEB_REVISION": revision}).strip() for revision in "12"]
 
 
 @pytest.fixture
