@@ -52,7 +52,7 @@ pub use read::{
     InventoryReader, JobQuery, JobReader, JobSpan, ListDetail, Page, PresentQuery, ProcessOrder, ProcessQuery,
     ProcessReader, Querier, SeriesReader, Step,
 };
-pub use record::{Memos, ProcessList, Record, Samples, Sink};
+pub use record::{HostSamples, Memos, ProcessList, Record, Samples, Sink};
 pub use severity::Severity;
 pub use subject::{SeriesRef, Subject};
 pub use time::{Steps, Timestamp, Window};

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Event, GpuInfo, GpuKey, Metric, ProcessSample, Timestamp};
+use crate::{Event, GpuInfo, GpuKey, JobAccount, Metric, ProcessSample, Timestamp};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Record {
@@ -15,6 +15,18 @@ pub enum Record {
     Processes(ProcessList),
     /// Without a GPU, it concerns this whole machine.
     Event(Option<GpuKey>, Event),
+    Host(HostSamples),
+    /// Takes the place of any earlier account with the same `job` and `since`.
+    Job(JobAccount),
+}
+
+/// Plausible values of this machine's own metrics that were read together.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HostSamples {
+    pub at: Timestamp,
+    pub interval_ms: i64,
+    /// In native units.
+    pub values: Vec<(Metric, i64)>,
 }
 
 /// Plausible values of one GPU that were read together.

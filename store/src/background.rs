@@ -1,12 +1,12 @@
 //! The threads of a store that is being recorded into. Flushing has its own, so that nothing else can delay it.
 
-use std::sync::Arc;
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
+use crate::migration::Migration;
 use crate::retention::expire;
 use crate::shared::{SEAL_GRACE_MS, Shared};
 
@@ -106,6 +106,7 @@ fn flush_until_stopped(shared: &Weak<Shared>, signals: &Signals, interval: Durat
 
 fn keep_up_until_stopped(shared: &Weak<Shared>, signals: &Signals) {
     let mut pause = Duration::ZERO;
+    let mut migration = Migration::default();
     let mut next_count = Instant::now();
     let mut next_verification = Instant::now();
     while signals.wait_until(Instant::now() + pause, false)
@@ -123,6 +124,11 @@ fn keep_up_until_stopped(shared: &Weak<Shared>, signals: &Signals) {
             let _ = shared.count_dropped();
         }
         let outcome = shared.seal_finished(SEAL_GRACE_MS).and(expire(&shared));
-        pause = if outcome.is_ok() { UPKEEP_INTERVAL } else { RETRY_INTERVAL };
+        pause = match outcome.map(|()| migration.step(&shared)) {
+            // Long enough for an import or a stop to get its turn.
+            Ok(Ok(true)) => UPKEEP_INTERVAL / 50,
+            Ok(Ok(false)) => UPKEEP_INTERVAL,
+            _ => RETRY_INTERVAL,
+        };
     }
 }

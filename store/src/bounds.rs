@@ -1,12 +1,15 @@
 //! What a record may hold.
 
 use gpulore_model::text::MAX_NAME_CHARS;
-use gpulore_model::{GpuInfo, GpuKey, Metric, ProcessList, Record, Samples, Timestamp, Window};
+use gpulore_model::{
+    GpuInfo, GpuKey, HostSamples, JobAccount, Metric, ProcessList, Record, Samples, Timestamp, Window,
+};
 
 use crate::codec::MAX_INTERVAL_MS;
 use crate::error::Result;
 
 const MAX_MESSAGE_CHARS: usize = 4096;
+const MAX_ACCOUNT_BYTES: usize = 16 << 10;
 const MAX_LIST_ROWS: usize = 65_536;
 
 /// Says what is wrong with a record, apart from its values, its key and its processes' texts.
@@ -22,17 +25,30 @@ pub(crate) fn check(record: &Record) -> Result<(), String> {
             )
         }
         Record::Absent(_) => Ok(()),
-        Record::Samples(Samples { values, .. }) if values.len() > usize::from(u8::MAX) => {
+        Record::Samples(Samples { values, .. }) | Record::Host(HostSamples { values, .. })
+            if values.len() > usize::from(u8::MAX) =>
+        {
             Err(format!("one reading has {} values, more than there are metrics", values.len()))
         }
         Record::Processes(ProcessList { processes, .. }) if processes.len() > MAX_LIST_ROWS => {
             Err(format!("one process list has {} rows, over the {MAX_LIST_ROWS} allowed", processes.len()))
         }
-        Record::Samples(Samples { at, interval_ms, .. }) | Record::Processes(ProcessList { at, interval_ms, .. }) => {
+        Record::Samples(Samples { at, interval_ms, .. })
+        | Record::Host(HostSamples { at, interval_ms, .. })
+        | Record::Processes(ProcessList { at, interval_ms, .. }) => {
             if !(1..=MAX_INTERVAL_MS).contains(interval_ms) {
                 return Err(format!("an interval of {interval_ms} ms is not between 1 ms and 1 h"));
             }
             check_time(*at)
+        }
+        Record::Job(account) => {
+            let JobAccount { job, user, program, given_gpus, tree, .. } = account;
+            let optional = [user, program, &tree.unreadable].into_iter().flatten();
+            let texts = [&job.name, &job.instance].into_iter().chain(optional).chain(given_gpus);
+            if texts.map(|text| 1 + text.len()).sum::<usize>() > MAX_ACCOUNT_BYTES {
+                return Err(format!("the texts of a job's account are over {MAX_ACCOUNT_BYTES} bytes"));
+            }
+            [account.since, account.until].into_iter().try_for_each(check_time)
         }
         Record::Event(_, event) => {
             if event.message.chars().nth(MAX_MESSAGE_CHARS).is_some() {

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use gpulore_model::time::{DAY_MS, HOUR_MS};
 use gpulore_model::{Deadline, GpuId, Metric, SeriesId, Timestamp};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::codec::time::hours_in_mask;
 use crate::error::{Fault, Result, StoreError, intact};
@@ -17,7 +17,7 @@ use crate::segment::losses::MOST_NAMED;
 use crate::segment::schema::{DayRow, HourRow, LedgerRow, Part, parse_period_key};
 use crate::shared::Shared;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CheckReport {
     /// How many hours of a series were decoded and found whole.
     pub chunks: u64,

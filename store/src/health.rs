@@ -20,6 +20,8 @@ pub(crate) struct Condition {
     pub counts_with_repeats: u32,
     /// Hours of a GPU whose samples the cap has removed before their retention.
     pub evicted_hours: u64,
+    /// While days are being converted: how many are done, of how many, counting each GPU's.
+    pub migration: Option<(usize, usize)>,
 }
 
 struct Notice {
@@ -91,6 +93,8 @@ impl Condition {
             (limits.max_bytes as f64 / f64::from(1 << 20) * 10.0).round() / 10.0,
             if self.evicted_hours > 0 { ", which makes the oldest samples go sooner" } else { "" },
         );
-        SourceHealth::new("store", true, kept)
+        let converting =
+            self.migration.map(|(done, total)| format!("; converting older history, {}% done", done * 100 / total));
+        SourceHealth::new("store", true, kept + &converting.unwrap_or_default())
     }
 }

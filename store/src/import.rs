@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use gpulore_model::{GpuInfo, GpuKey, Metric, Record};
+use gpulore_model::{GpuInfo, GpuKey, JobAccount, Metric, Record, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::bounds;
@@ -13,6 +13,7 @@ use crate::codec::time::hour_of;
 use crate::error::{Fault, Result, StoreError};
 use crate::file::rows::WriteTables;
 use crate::retention::expire;
+use crate::segment::accounts::AccountRow;
 use crate::segment::events::EventRow;
 use crate::segment::expiry::{cap_with_room_for, room_under_cap};
 use crate::segment::inventory::{Inventory, updated_info};
@@ -46,17 +47,21 @@ pub struct Import {
     /// By the number that each has within this import.
     gpus: Vec<Named>,
     numbers: HashMap<GpuKey, u32>,
+    host_number: Option<u32>,
     /// How many records have named a GPU or its absence, which orders them.
     sightings: u64,
     events: Vec<EventRow>,
+    accounts: Vec<JobAccount>,
     buffers: BTreeMap<GpuHour, Buffer>,
     buffer_bytes: usize,
     values_since_weighing: usize,
     spool: Spool,
 }
 
+#[derive(Default)]
 struct Named {
-    key: GpuKey,
+    /// `None` for this machine itself.
+    key: Option<GpuKey>,
     info: Option<GpuInfo>,
     is_absent: bool,
     last_sighting: u64,
@@ -79,7 +84,9 @@ impl Import {
             gpus: Vec::new(),
             numbers: HashMap::new(),
             sightings: 0,
+            host_number: None,
             events: Vec::new(),
+            accounts: Vec::new(),
             buffers: BTreeMap::new(),
             buffer_bytes: BUFFER_BYTES,
             values_since_weighing: 0,
@@ -103,31 +110,47 @@ impl Import {
             Record::Gpu(key, info) => self.sight(&key, Some(info))?,
             Record::Absent(key) => self.sight(&key, None)?,
             Record::Samples(samples) => {
-                let mut given = samples.values.iter().filter(|(metric, _)| *metric != Metric::ProcessCount);
-                if let Some((metric, value)) = given.clone().find(|value| !bounds::is_storable(value)) {
-                    return Err(refusal(format!(
-                        "{} is not a plausible {}",
-                        metric.to_unit(*value as f64),
-                        metric.name()
-                    )));
-                }
-                let (at, interval) = (samples.at.0, samples.interval_ms);
-                let buffer = self.buffer(&samples.gpu, at, samples.values.len())?;
-                given.by_ref().for_each(|&(metric, value)| buffer.push(metric, Sample { at, interval, value }));
+                let gpu = self.number(&samples.gpu)?;
+                self.add_samples(gpu, samples.at, samples.interval_ms, &samples.values)?;
+            }
+            Record::Host(samples) => {
+                let host = *self.host_number.get_or_insert_with(|| {
+                    self.gpus.push(Named::default());
+                    self.gpus.len() as u32 - 1
+                });
+                self.add_samples(host, samples.at, samples.interval_ms, &samples.values)?;
             }
             Record::Processes(list) => {
                 bounds::check_processes(&list).map_err(refusal)?;
-                let buffer = self.buffer(&list.gpu, list.at.0, 1 + list.processes.len())?;
+                let gpu = self.number(&list.gpu)?;
+                let buffer = self.buffer(gpu, list.at.0, 1 + list.processes.len())?;
                 buffer.push_list(list.at.0, list.interval_ms, &list.processes);
             }
-            Record::Event(..) if self.events.len() >= MAX_EVENTS => {
+            Record::Event(..) | Record::Job(_) if self.events.len() + self.accounts.len() >= MAX_EVENTS => {
                 return Err(refusal(format!("it has over {MAX_EVENTS} events; import less at a time")));
             }
+            Record::Job(account) => self.accounts.push(account),
             Record::Event(key, event) => {
                 let gpu = key.map(|key| self.number(&key)).transpose()?;
                 self.events.push(EventRow::new(gpu, event, 0));
             }
         }
+        Ok(())
+    }
+
+    fn add_samples(
+        &mut self,
+        subject: u32,
+        at: Timestamp,
+        interval: i64,
+        values: &[(Metric, i64)],
+    ) -> Result<(), StoreError> {
+        let given = values.iter().filter(|(metric, _)| *metric != Metric::ProcessCount);
+        if let Some((metric, value)) = given.clone().find(|value| !bounds::is_storable(value)) {
+            return Err(refusal(format!("{} is not a plausible {}", metric.to_unit(*value as f64), metric.name())));
+        }
+        let buffer = self.buffer(subject, at.0, values.len())?;
+        given.for_each(|&(metric, value)| buffer.push(metric, Sample { at: at.0, interval, value }));
         Ok(())
     }
 
@@ -139,7 +162,7 @@ impl Import {
         if self.gpus.len() >= MAX_GPUS {
             return Err(refusal(format!("it has over {MAX_GPUS} GPUs; import fewer hosts at a time")));
         }
-        self.gpus.push(Named { key: key.clone(), info: None, is_absent: false, last_sighting: 0 });
+        self.gpus.push(Named { key: Some(key.clone()), ..Named::default() });
         Ok(*self.numbers.entry(key.clone()).or_insert(self.gpus.len() as u32 - 1))
     }
 
@@ -152,7 +175,7 @@ impl Import {
         Ok(())
     }
 
-    fn buffer(&mut self, key: &GpuKey, at: i64, values: usize) -> Result<&mut Buffer, StoreError> {
+    fn buffer(&mut self, subject: u32, at: i64, values: usize) -> Result<&mut Buffer, StoreError> {
         const VALUES_BETWEEN_WEIGHINGS: usize = 16_384;
         self.values_since_weighing += values.max(1);
         if self.values_since_weighing >= VALUES_BETWEEN_WEIGHINGS {
@@ -164,8 +187,7 @@ impl Import {
                 self.spill()?;
             }
         }
-        let hour = (self.number(key)?, hour_of(at));
-        Ok(self.buffers.entry(hour).or_default())
+        Ok(self.buffers.entry((subject, hour_of(at))).or_default())
     }
 
     fn spill(&mut self) -> Result<(), StoreError> {
@@ -207,7 +229,11 @@ impl Import {
         let shared = &*self.shared;
         // Which number each GPU gets is settled first, since recording goes on meanwhile and may meet the same one.
         let mut head = shared.head.lock();
-        let numbers: Vec<u32> = self.gpus.iter().map(|gpu| head.inventory_mut().reserve(&gpu.key)).collect();
+        let number = |gpu: &Named| match &gpu.key {
+            Some(key) => head.inventory_mut().reserve(key),
+            None => head.inventory_mut().observe_host(),
+        };
+        let numbers: Vec<u32> = self.gpus.iter().map(number).collect();
         let open: Vec<GpuHour> = head.state.buffers.keys().copied().collect();
         drop(head);
         let mut sources = BTreeMap::<GpuHour, Vec<u32>>::new();
@@ -237,6 +263,9 @@ impl Import {
             let before = shared.main.read()?;
             inventory.store(tables)?;
             self.store_events(tables, &numbers, meta.age.age_ms)?;
+            for row in self.accounts.iter().map(|account| AccountRow::new(account.clone(), meta.age.age_ms)) {
+                row.put_if_newer(tables)?;
+            }
             let added = store_hours(tables, meta, before.rows(), &hours, self.origin, load)?;
             if self.origin == Origin::Import {
                 self.check_fit(before.used_bytes()?, tables.used_bytes()?)?;
@@ -274,8 +303,9 @@ impl Import {
         let mut gpus: Vec<&Named> = self.gpus.iter().collect();
         gpus.sort_by_key(|gpu| gpu.last_sighting);
         for gpu in gpus {
-            let number = inventory.observe(&gpu.key, gpu.info.as_ref());
-            if gpu.is_absent && gpu.key.host.is_none() == inventory.is_local(number) {
+            let Some(key) = &gpu.key else { continue };
+            let number = inventory.observe(key, gpu.info.as_ref());
+            if gpu.is_absent && key.host.is_none() == inventory.is_local(number) {
                 inventory.displace(number);
             }
         }

@@ -17,6 +17,7 @@ mod error;
 mod file;
 mod health;
 mod import;
+mod migration;
 mod open;
 mod options;
 mod progress;

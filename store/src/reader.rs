@@ -1,31 +1,32 @@
-//! The store as a [`Reader`]: one snapshot, and the function of the [query layer](crate::query) for each method.
+//! The store as a [`Querier`]: one snapshot, and the function of the [query layer](crate::query) for each method.
 //!
 //! A failed write takes the open snapshots with it, so a read that fails is tried on a fresh one. Damage that a read
 //! meets has a recorder repair the store. A store that is only read gets a sound substitute, and the read is repeated.
 
 use std::cell::RefCell;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use gpulore_model::{
-    Aggregate, Caveat, Detail, Episode, Event, EventQuery, Extent, Foremost, Gpu, GpuId, Grouping, Omitted, Page,
-    ProcessId, ProcessQuery, ProcessRecord, ProcessSample, ReadError, Reader, Reading, SeriesId, Step, Steps,
-    Timestamp, UsageGroup, Window,
+    Aggregate, Caveat, Deadline, Detail, Episode, EventQuery, EventReader, EventRecord, Extent, FindingReader, Gpu,
+    GpuId, Grouping, InventoryReader, JobAccount, JobQuery, JobReader, JobSpan, ListDetail, Metric, Page, ProcessQuery,
+    ProcessReader, ProcessRecord, ProcessSample, Querier, ReadError, Reading, SeriesId, SeriesReader, SeriesRef, Step,
+    Steps, Subject, Timestamp, TopK, UsageReport, Window,
 };
 
-use crate::codec::owner::ProcessKey;
-use crate::codec::time::{Times, times_in};
+use crate::codec::time::times_in;
 use crate::error::{Fault, Result};
 use crate::query::aggregate::aggregate;
 use crate::query::events::{read_episodes, read_events};
+use crate::query::jobs::{read_accounts, read_jobs};
 use crate::query::moment::{list_at, reading_at};
 use crate::query::pieces::{Piece, split_into_pieces};
 use crate::query::processes::process_steps;
 use crate::query::ranking::ranked_processes;
 use crate::query::snapshot::Snapshot;
 use crate::query::steps::series_steps;
-use crate::query::usage::usage_groups;
-use crate::segment::reader::{Reuse, Segments};
+use crate::query::usage::usage_report;
+use crate::segment::reader::{Reuse, Segments, series_of};
 use crate::shared::Shared;
 
 /// Over all the series of one call. They take 48 bytes each.
@@ -34,28 +35,29 @@ const MAX_STEPS: usize = 4_000_000;
 pub(crate) struct StoreReader<'a> {
     shared: &'a Shared,
     snapshot: RefCell<Snapshot>,
-    /// The GPU, key and life of each process that has been handed out.
-    listed: RefCell<HashMap<ProcessId, (u32, ProcessKey, Times)>>,
 }
 
 fn read_error(shared: &Shared, fault: Fault) -> ReadError {
     shared.suspect(&fault);
     match fault {
         Fault::Interrupted(why) => why.into(),
+        Fault::Refused(why) => ReadError::Refused(why),
         Fault::Closed => ReadError::Unavailable(shared.error(fault).to_string()),
         _ => ReadError::Failed(shared.error(fault).to_string()),
     }
 }
 
 impl<'a> StoreReader<'a> {
-    pub fn new(shared: &'a Shared) -> Result<Self, ReadError> {
+    pub fn new(shared: &'a Shared, deadline: &Deadline) -> Result<Self, ReadError> {
+        shared.main.await_readable(deadline).map_err(|fault| read_error(shared, fault))?;
         let snapshot = shared.snapshot().or_else(|fault| {
             shared.suspect(&fault);
             shared.main.recover();
             shared.snapshot()
         });
-        let snapshot = RefCell::new(snapshot.map_err(|fault| read_error(shared, fault))?);
-        Ok(Self { shared, snapshot, listed: RefCell::default() })
+        let mut snapshot = snapshot.map_err(|fault| read_error(shared, fault))?;
+        snapshot.segments.deadline = deadline.clone();
+        Ok(Self { shared, snapshot: RefCell::new(snapshot) })
     }
 
     fn read<T>(&self, read: impl Fn(&Snapshot) -> Result<T>) -> Result<T, ReadError> {
@@ -73,7 +75,8 @@ impl<'a> StoreReader<'a> {
             } else {
                 break;
             };
-            outcome = self.shared.snapshot().and_then(|fresh| {
+            outcome = self.shared.snapshot().and_then(|mut fresh| {
+                fresh.segments.deadline = self.snapshot.borrow().segments.deadline.clone();
                 fresh.segments.damage.replace(noted);
                 self.snapshot.replace(fresh);
                 read(&self.snapshot.borrow())
@@ -95,18 +98,25 @@ impl<'a> StoreReader<'a> {
         is_first && shared.rebuild(&mut shared.main.writer(), &|_| {}).is_ok()
     }
 
-    fn lists_at(
-        &self,
-        moments: &[(GpuId, Timestamp)],
-        with_sm: bool,
-    ) -> Result<Vec<Option<Vec<ProcessSample>>>, ReadError> {
-        self.read_each(moments, |segments, &(gpu, at)| {
-            if Window::ALL.contains(at) { list_at(segments, gpu.0, at.0, with_sm) } else { Ok(None) }
-        })
+    fn read_each<A, T>(&self, asked: &[A], read: impl Fn(&Snapshot, &A) -> Result<T>) -> Result<Vec<T>, ReadError> {
+        let read_in_time = |snapshot: &Snapshot, one| {
+            snapshot.segments.deadline.check()?;
+            read(snapshot, one)
+        };
+        self.read(|snapshot| asked.iter().map(|one| read_in_time(snapshot, one)).collect())
     }
 
-    fn read_each<A, T>(&self, asked: &[A], read: impl Fn(&Segments, &A) -> Result<T>) -> Result<Vec<T>, ReadError> {
-        self.read(|snapshot| asked.iter().map(|one| read(&snapshot.segments, one)).collect())
+    /// A series of a subject that the store does not know reads as `absent`.
+    fn read_series<T: Clone>(
+        &self,
+        series: &[SeriesRef],
+        absent: impl Fn() -> T,
+        read: impl Fn(&Segments, SeriesId) -> Result<T>,
+    ) -> Result<Vec<T>, ReadError> {
+        self.read_each(series, |snapshot, SeriesRef { subject, metric }| match snapshot.number_of(subject) {
+            Some(number) => read(&snapshot.segments, series_of(number, *metric)),
+            None => Ok(absent()),
+        })
     }
 }
 
@@ -117,7 +127,11 @@ fn check_size(steps: impl Iterator<Item = Steps>) -> Result<(), ReadError> {
     if count <= MAX_STEPS { Ok(()) } else { Err(refusal()) }
 }
 
-impl Reader for StoreReader<'_> {
+impl InventoryReader for StoreReader<'_> {
+    fn gpus(&self) -> Result<Vec<Gpu>, ReadError> {
+        self.read(Snapshot::gpus)
+    }
+
     fn extent(&self) -> Result<Extent, ReadError> {
         let gpus = self.read(Snapshot::gpus)?;
         let spans = || gpus.iter().filter_map(|gpu| Some((gpu.recorded?.start, gpu.recorded?.end - gpu.interval_ms)));
@@ -128,38 +142,37 @@ impl Reader for StoreReader<'_> {
             fleet: false,
         })
     }
+}
 
-    fn inventory(&self, _: Window) -> Result<Vec<Gpu>, ReadError> {
-        self.read(Snapshot::gpus)
+impl SeriesReader for StoreReader<'_> {
+    /// It reads every metric, since the quick ones tell whether the slow ones still stand for anything.
+    fn readings_at(
+        &self,
+        subjects: &[Subject],
+        _: &[Metric],
+        at: Timestamp,
+    ) -> Result<Vec<Option<Reading>>, ReadError> {
+        self.read_each(subjects, |snapshot, subject| {
+            let metrics = if subject.gpu().is_some() { Metric::OF_GPUS } else { Metric::OF_HOSTS };
+            let number = snapshot.number_of(subject).filter(|_| Window::ALL.contains(at));
+            number.map_or(Ok(None), |number| reading_at(&snapshot.segments, GpuId(number), metrics, at.0))
+        })
     }
 
-    fn readings_at(&self, gpus: &[GpuId], at: Timestamp) -> Result<Vec<Option<Reading>>, ReadError> {
-        self.read_each(
-            gpus,
-            |segments, &gpu| if Window::ALL.contains(at) { reading_at(segments, gpu, at.0) } else { Ok(None) },
-        )
+    fn aggregates(&self, series: &[SeriesRef], window: Window, detail: Detail) -> Result<Vec<Aggregate>, ReadError> {
+        self.read_series(series, Aggregate::default, |segments, series| {
+            aggregate(segments, series, &times_in(window), detail)
+        })
     }
 
-    fn processes_at(&self, moments: &[(GpuId, Timestamp)]) -> Result<Vec<Option<Vec<ProcessSample>>>, ReadError> {
-        self.lists_at(moments, true)
-    }
-
-    fn memory_at(&self, moments: &[(GpuId, Timestamp)]) -> Result<Vec<Option<Vec<ProcessSample>>>, ReadError> {
-        self.lists_at(moments, false)
-    }
-
-    fn aggregates(&self, series: &[SeriesId], window: Window, detail: Detail) -> Result<Vec<Aggregate>, ReadError> {
-        self.read_each(series, |segments, &series| aggregate(segments, series, &times_in(window), detail))
-    }
-
-    fn steps(&self, series: &[SeriesId], steps: Steps) -> Result<Vec<Vec<Option<Step>>>, ReadError> {
+    fn steps(&self, series: &[SeriesRef], steps: Steps) -> Result<Vec<Vec<Option<Step>>>, ReadError> {
         check_size(series.iter().map(|_| steps))?;
-        self.read_each(series, |segments, &series| series_steps(segments, series, steps))
+        self.read_series(series, || vec![None; steps.count()], |segments, series| series_steps(segments, series, steps))
     }
 
-    fn samples(&self, series: &[SeriesId], window: Window) -> Result<Vec<Vec<(Timestamp, f64)>>, ReadError> {
+    fn samples(&self, series: &[SeriesRef], window: Window) -> Result<Vec<Vec<(Timestamp, f64)>>, ReadError> {
         let times = times_in(window);
-        self.read_each(series, |segments, &series| {
+        self.read_series(series, Vec::new, |segments, series| {
             let mut samples = Vec::new();
             for piece in split_into_pieces(segments, series, &times, false)? {
                 let usage = if matches!(piece, Piece::Samples { .. }) { Reuse::Again } else { Reuse::Once };
@@ -170,45 +183,69 @@ impl Reader for StoreReader<'_> {
             Ok(samples)
         })
     }
+}
 
-    fn processes(&self, query: &ProcessQuery) -> Result<Page<ProcessRecord>, ReadError> {
-        let page = self.read(|snapshot| ranked_processes(&snapshot.segments, query))?;
-        self.listed.borrow_mut().extend(page.items.iter().map(|record| {
-            let key = (record.process.pid, record.process.incarnation);
-            (record.id, (record.gpu.0, key, record.first_seen.0..record.last_seen.0 + 1))
-        }));
-        Ok(page)
-    }
-
-    fn process_steps(&self, wanted: &[(ProcessId, Steps)]) -> Result<Vec<Vec<Option<Step>>>, ReadError> {
-        check_size(wanted.iter().map(|(_, steps)| *steps))?;
-        self.read_each(wanted, |segments, (id, steps)| match self.listed.borrow().get(id) {
-            Some((gpu, key, life)) => process_steps(segments, *gpu, *key, life, *steps),
-            None => Ok(vec![None; steps.count()]),
+impl ProcessReader for StoreReader<'_> {
+    fn lists_at(
+        &self,
+        moments: &[(GpuId, Timestamp)],
+        detail: ListDetail,
+    ) -> Result<Vec<Option<Vec<ProcessSample>>>, ReadError> {
+        self.read_each(moments, |snapshot, &(gpu, at)| {
+            if Window::ALL.contains(at) {
+                list_at(&snapshot.segments, gpu.0, at.0, detail == ListDetail::All)
+            } else {
+                Ok(None)
+            }
         })
     }
 
-    fn usage(&self, gpus: &[GpuId], window: Window, grouping: Grouping) -> Result<Vec<UsageGroup>, ReadError> {
-        self.read(|snapshot| Ok(usage_groups(&snapshot.segments, gpus, &times_in(window), grouping, None)?.0))
+    fn processes(&self, query: &ProcessQuery) -> Result<Page<ProcessRecord>, ReadError> {
+        self.read(|snapshot| ranked_processes(&snapshot.segments, query))
     }
 
-    fn usage_by_process(
+    fn process_steps(&self, wanted: &[(&ProcessRecord, Steps)]) -> Result<Vec<Vec<Option<Step>>>, ReadError> {
+        check_size(wanted.iter().map(|(_, steps)| *steps))?;
+        self.read_each(wanted, |snapshot, &(record, steps)| {
+            let key = (record.process.pid, record.process.incarnation);
+            process_steps(&snapshot.segments, record.gpu.0, key, &(record.first_seen.0..record.last_seen.0 + 1), steps)
+        })
+    }
+
+    fn usage(
         &self,
         gpus: &[GpuId],
         window: Window,
-        shown: Foremost,
-    ) -> Result<(Vec<UsageGroup>, Omitted), ReadError> {
-        self.read(|snapshot| usage_groups(&snapshot.segments, gpus, &times_in(window), Grouping::Process, Some(shown)))
+        grouping: Grouping,
+        top: Option<TopK>,
+    ) -> Result<UsageReport, ReadError> {
+        self.read(|snapshot| usage_report(&snapshot.segments, gpus, &times_in(window), grouping, top))
+    }
+}
+
+impl JobReader for StoreReader<'_> {
+    fn jobs(&self, query: &JobQuery) -> Result<Page<JobSpan>, ReadError> {
+        self.read(|snapshot| read_jobs(&snapshot.segments, query))
     }
 
-    fn events(&self, query: &EventQuery) -> Result<Page<(Option<GpuId>, Event)>, ReadError> {
+    fn job_accounts(&self, window: Window) -> Result<Vec<JobAccount>, ReadError> {
+        self.read(|snapshot| read_accounts(snapshot, &times_in(window)))
+    }
+}
+
+impl EventReader for StoreReader<'_> {
+    fn events(&self, query: &EventQuery) -> Result<Page<EventRecord>, ReadError> {
         self.read(|snapshot| read_events(snapshot, query))
     }
+}
 
+impl FindingReader for StoreReader<'_> {
     fn episodes(&self, gpus: &[GpuId], window: Window) -> Result<Vec<Episode>, ReadError> {
         self.read(|snapshot| read_episodes(snapshot, gpus, window))
     }
+}
 
+impl Querier for StoreReader<'_> {
     fn caveats(&self) -> Vec<Caveat> {
         const MOST_NOTES: usize = 3;
         let snapshot = self.snapshot.borrow();

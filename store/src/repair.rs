@@ -7,7 +7,7 @@ use std::time::Duration;
 use gpulore_model::Timestamp;
 use redb::Database;
 use redb::backends::FileBackend;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::error::{Fault, Result};
 use crate::file::database::{Writer, builder, commit_to};
@@ -18,7 +18,7 @@ use crate::segment::losses::Loss;
 use crate::segment::rebuild::rebuild;
 use crate::segment::salvage::Salvage;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct RepairReport {
     /// Where the damaged file is now. `None` if it was sound, and is as it was.

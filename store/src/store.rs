@@ -5,8 +5,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use gpulore_model::{
-    Cause, Deadline, Episode, FindingLog, Health, History, Memos, ReadError, Reader, Record, Severity, Sink,
-    SourceHealth, Window,
+    Cause, Deadline, Episode, FindingLog, Health, Hints, History, JobEnd, Memos, Querier, ReadError, Record, Severity,
+    Sink, SourceHealth, Window,
 };
 
 use crate::background::Background;
@@ -181,8 +181,13 @@ impl Sink for Store {
             return;
         }
         // The seconds before a crash are the ones that people want.
-        let is_urgent = matches!(&record, Record::Event(_, event) if event.severity >= Severity::Warning);
-        let age_ms = if matches!(record, Record::Event(..)) { self.shared.age_ms() } else { 0 };
+        let is_urgent = match &record {
+            Record::Event(_, event) => event.severity >= Severity::Warning,
+            // Only a run has an exit status, and nobody could tell it again.
+            Record::Job(account) => account.end.is_some_and(|end| end != JobEnd::Gone),
+            _ => false,
+        };
+        let age_ms = if matches!(record, Record::Event(..) | Record::Job(_)) { self.shared.age_ms() } else { 0 };
         let mut head = self.shared.head.lock();
         if !self.shared.is_closing() {
             head.record(record, age_ms);
@@ -219,8 +224,8 @@ impl Memos for Store {
 }
 
 impl History for Store {
-    fn reader(&self) -> Result<Box<dyn Reader + '_>, ReadError> {
-        Ok(Box::new(StoreReader::new(&self.shared)?))
+    fn querier(&self, _: &Hints, deadline: &Deadline) -> Result<Box<dyn Querier + '_>, ReadError> {
+        Ok(Box::new(StoreReader::new(&self.shared, deadline)?))
     }
 }
 

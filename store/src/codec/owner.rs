@@ -44,10 +44,6 @@ impl Owner {
         Self(bytes.into())
     }
 
-    pub fn as_bytes(&self) -> &[u8] {
-        &self.0
-    }
-
     fn labels(&self) -> Labels<'_> {
         match self.0.split_first() {
             Some((first, rest)) if first & TAGGED != 0 => postcard::from_bytes(rest).unwrap_or_default(),

@@ -3,9 +3,6 @@
 use gpulore_model::Usage;
 use serde::{Deserialize, Serialize};
 
-use crate::codec::varint::{take_is_some, take_varint, unzigzag};
-use crate::error::{Fault, Result};
-
 /// Held, busy and idle milliseconds, and millijoules.
 pub(crate) type StoredUsage = [Option<u64>; 4];
 
@@ -33,19 +30,6 @@ impl Presence {
         let weight = weight as u64;
         let memory = |mib| Memory { min: mib, max: mib, last: mib, max_at: at, weight, sum: u64::from(mib) * weight };
         Self { first_at: at, last_at: at, memory: memory_mib.map(memory) }
-    }
-
-    /// Reads what postcard wrote, without serde's calls: a question may read a million.
-    #[inline(always)]
-    pub fn take(bytes: &mut &[u8]) -> Result<Self> {
-        let (first_at, last_at) = (unzigzag(take_varint(bytes)?), unzigzag(take_varint(bytes)?));
-        if !take_is_some(bytes)? {
-            return Ok(Self { first_at, last_at, memory: None });
-        }
-        let mut mib = || u32::try_from(take_varint(bytes)?).map_err(|_| Fault::Damaged);
-        let (min, max, last) = (mib()?, mib()?, mib()?);
-        let (max_at, weight, sum) = (unzigzag(take_varint(bytes)?), take_varint(bytes)?, take_varint(bytes)?);
-        Ok(Self { first_at, last_at, memory: Some(Memory { min, max, last, max_at, weight, sum }) })
     }
 
     /// Joins on the samples that come next.
@@ -83,14 +67,4 @@ pub(crate) fn store_usage(usage: Usage) -> StoredUsage {
 pub(crate) fn load_usage(stored: StoredUsage) -> Usage {
     let [held_ms, busy_ms, idle_ms, millijoules] = stored.map(|part| part.map(|part| part as f64));
     Usage { held_ms, busy_ms, idle_ms, energy_joules: millijoules.map(|millijoules| millijoules / 1000.0) }
-}
-
-/// Reads a [`StoredUsage`] as [`Presence::take`] does a presence.
-#[inline(always)]
-pub(crate) fn take_usage(bytes: &mut &[u8]) -> Result<Usage> {
-    let mut stored = StoredUsage::default();
-    for part in &mut stored {
-        *part = if take_is_some(bytes)? { Some(take_varint(bytes)?) } else { None };
-    }
-    Ok(load_usage(stored))
 }

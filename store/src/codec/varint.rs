@@ -39,15 +39,6 @@ pub(crate) fn take_uneven_varint(bytes: &mut &[u8]) -> Result<u64> {
     Ok(u64::from((word & 0x7f) | (word >> 1 & 0x3f80) | (word >> 2 & 0x1f_c000) | (word >> 3 & 0xfe0_0000)))
 }
 
-/// The byte that postcard puts before an optional value.
-#[inline(always)]
-pub(crate) fn take_is_some(bytes: &mut &[u8]) -> Result<bool> {
-    match bytes.split_off_first() {
-        Some(&tag @ (0 | 1)) => Ok(tag == 1),
-        _ => Err(Fault::Damaged),
-    }
-}
-
 pub(crate) fn zigzag(number: i64) -> u64 {
     ((number << 1) ^ (number >> 63)) as u64
 }

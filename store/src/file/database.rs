@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use gpulore_model::Deadline;
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use redb::backends::InMemoryBackend;
 use redb::{Builder, CompactionError, CompactionMode, Database, ReadableDatabase, TableError};
@@ -79,6 +80,14 @@ impl MainFile {
 
     pub fn read(&self) -> Result<ReadTables> {
         read_tables(self.handle.read().database()?)
+    }
+
+    /// Waits until it can be read, which it cannot during a compaction.
+    pub fn await_readable(&self, deadline: &Deadline) -> Result<()> {
+        while self.handle.try_read_for(Duration::from_millis(20)).is_none() {
+            deadline.check()?;
+        }
+        Ok(())
     }
 
     /// Waits for the right to write.
@@ -203,6 +212,8 @@ impl Writer<'_> {
         let disk = &*self.file.disk;
         if disk.identity(MAIN_FILE)?.is_none() {
             if self.file.is_read_only {
+                // This fails where the directory could never have one, being a file.
+                disk.peek(MAIN_FILE)?;
                 let empty = builder().create_with_backend(InMemoryBackend::new())?;
                 commit_to(&empty, &mut self.meta, |_, _| Ok(()))?;
                 self.substitute(empty, self.meta.clone());

@@ -29,13 +29,31 @@ pub(crate) enum Table {
     FindingKeys,
     /// Second copies of the rows of `Meta` and `Gpus`, without which nothing else makes sense.
     Spares,
+    Accounts,
+    Digests,
     Slabs,
 }
 
 impl Table {
-    pub const ALL: [Self; 13] = {
+    pub const ALL: [Self; 15] = {
         use Table::*;
-        [Meta, Gpus, Memos, Hours, Days, Ledgers, Processes, Events, Episodes, Findings, FindingKeys, Spares, Slabs]
+        [
+            Meta,
+            Gpus,
+            Memos,
+            Hours,
+            Days,
+            Ledgers,
+            Processes,
+            Events,
+            Episodes,
+            Findings,
+            FindingKeys,
+            Spares,
+            Accounts,
+            Digests,
+            Slabs,
+        ]
     };
 
     pub fn name(self) -> &'static str {
@@ -52,12 +70,14 @@ impl Table {
             Self::Findings => "findings",
             Self::FindingKeys => "finding_keys",
             Self::Spares => "spares",
+            Self::Accounts => "accounts",
+            Self::Digests => "digests",
             Self::Slabs => "slabs",
         }
     }
 
-    /// Those that came with format 2. A store that was written before has none of them.
-    const ADDED: [Self; 3] = [Self::Findings, Self::FindingKeys, Self::Spares];
+    /// Those that format 1 lacks, in the order in which they came. A store has those that its last writer knew.
+    const ADDED: [Self; 5] = [Self::Findings, Self::FindingKeys, Self::Spares, Self::Accounts, Self::Digests];
 
     pub fn definition(self) -> TableDefinition<'static, Bytes, Bytes> {
         TableDefinition::new(self.name())
@@ -199,9 +219,9 @@ impl ReadTables {
             opened => Ok(Some(opened?)),
         };
         let tables: Vec<_> = Table::ALL.into_iter().map(open).collect::<Result<_>>()?;
-        // If only some are missing, their names are damaged.
-        let missing = tables.iter().filter(|table| table.is_none()).count();
-        if missing == 0 || missing == Table::ADDED.len() { Ok(Self(tables)) } else { Err(Fault::Damaged) }
+        // One that is missing before a later one has had its name damaged.
+        let is_missing = Table::ADDED.map(|table| tables[table as usize].is_none());
+        if is_missing.is_sorted() { Ok(Self(tables)) } else { Err(Fault::Damaged) }
     }
 }
 

@@ -1,38 +1,45 @@
 //! Recorded events, and those that are derived from the processes' lives.
 
 use std::cmp::Reverse;
+use std::sync::Arc;
 
-use gpulore_model::{Episode, Event, EventKind, EventQuery, GpuId, Page, Severity, Timestamp, Window};
+use gpulore_model::{
+    Episode, Event, EventKind, EventQuery, EventRecord, GpuId, Page, Severity, Subject, Timestamp, Window,
+};
 
-use crate::codec::presence::Presence;
-use crate::codec::time::{ALL_TIMES, Times, hour_of, hours_in, times_in, times_of};
-use crate::error::Result;
+use crate::codec::owner::{Owner, ProcessKey};
+use crate::codec::time::{ALL_TIMES, hour_of, hours_in, overlap, times_in, times_of};
+use crate::error::{Fault, Result};
 use crate::file::rows::Table;
+use crate::query::cover::{Cover, FoldedPeriod, cover_window};
 use crate::query::pieces::{Piece, split_into_pieces};
-use crate::query::processes::{collect_all, read_lives};
+use crate::query::processes::{read_lives, whole_hours};
 use crate::query::snapshot::Snapshot;
-use crate::query::totals::ProcessTotals;
+use crate::query::top::Top;
 use crate::segment::events::{EventRow, LOOK_BACK_MS, time_key};
 use crate::segment::findings::FindingRow;
+use crate::segment::lines::{Halves, Line};
 use crate::segment::reader::{Reuse, Segments, process_counts};
+use crate::segment::schema::ProcessRow;
 
 /// Counts all matches, and holds little more than the newest `limit`.
 struct Newest {
     limit: usize,
-    page: Page<(Option<GpuId>, Event)>,
+    page: Page<EventRecord>,
 }
 
 impl Newest {
-    fn add(&mut self, gpu: Option<u32>, event: Event) {
-        self.page.total += 1;
-        self.page.items.push((gpu.map(GpuId), event));
+    fn add(&mut self, record: EventRecord) {
+        self.page.items.push(record);
         if self.page.items.len() > self.limit.saturating_mul(2).max(1000) {
             self.cut();
         }
     }
 
     fn cut(&mut self) {
-        self.page.items.sort_by_key(|(gpu, event)| (Reverse(event.at), *gpu, event.kind, event.pid));
+        self.page.items.sort_by_key(|EventRecord { subject, event, .. }| {
+            (Reverse(event.at), subject.gpu(), event.kind, event.pid)
+        });
         self.page.items.truncate(self.limit);
     }
 }
@@ -50,7 +57,7 @@ pub(crate) fn read_episodes(snapshot: &Snapshot, gpus: &[GpuId], window: Window)
     Ok(rows.into_iter().filter_map(FindingRow::episode).filter(is_wanted).collect())
 }
 
-pub(crate) fn read_events(snapshot: &Snapshot, query: &EventQuery) -> Result<Page<(Option<GpuId>, Event)>> {
+pub(crate) fn read_events(snapshot: &Snapshot, query: &EventQuery) -> Result<Page<EventRecord>> {
     let (times, mut newest) = (times_in(query.window), Newest { limit: query.limit, page: Page::default() });
     if times.is_empty() {
         return Ok(newest.page);
@@ -58,14 +65,21 @@ pub(crate) fn read_events(snapshot: &Snapshot, query: &EventQuery) -> Result<Pag
     let has_own_gpu = query.gpus.iter().any(|gpu| snapshot.head.inventory.is_local(gpu.0));
     // With no GPU known at all, what happened to the machine is all that there is to ask about.
     let is_about_this_machine = has_own_gpu || query.gpus.is_empty() && !snapshot.head.inventory.has_local();
+    let host = Subject::Host(snapshot.head.inventory.host_name.as_str().into());
     let mut consider = |row: EventRow, reach: i64| {
         let gpu = row.gpu;
         let is_selected = gpu.map_or(is_about_this_machine, |gpu| query.gpus.contains(&GpuId(gpu)));
-        if is_selected && row.at < times.end && reach > times.start {
-            row.event()
-                .into_iter()
-                .filter(|own| query.wants(own.kind, own.severity))
-                .for_each(|own| newest.add(gpu, own));
+        if is_selected
+            && row.at < times.end
+            && reach > times.start
+            && let Some(event) = row.event().filter(|own| query.wants(own.kind, own.severity))
+        {
+            newest.page.total += 1;
+            newest.add(EventRecord {
+                subject: gpu.map_or(host.clone(), |gpu| Subject::Gpu(GpuId(gpu))),
+                event,
+                process: None,
+            });
         }
     };
     for (table, from) in [(Table::Events, times.start - LOOK_BACK_MS), (Table::Episodes, 0)] {
@@ -82,42 +96,83 @@ pub(crate) fn read_events(snapshot: &Snapshot, query: &EventQuery) -> Result<Pag
     for row in snapshot.head.events.values() {
         consider(row.clone(), if row.is_ongoing() { i64::MAX } else { row.reach() });
     }
-    let wanted = [EventKind::ProcessStarted, EventKind::ProcessExited].map(|kind| query.wants(kind, Severity::Info));
-    for gpu in query.gpus.iter().filter(|_| wanted.contains(&true)) {
-        add_process_events(&snapshot.segments, &mut newest, gpu.0, &times, wanted)?;
+    let kinds = [EventKind::ProcessStarted, EventKind::ProcessExited];
+    let kinds: Vec<_> = kinds.into_iter().filter(|&kind| query.wants(kind, Severity::Info)).collect();
+    if !kinds.is_empty() {
+        let found = process_events(&snapshot.segments, query, &kinds)?;
+        newest.page.total += found.total;
+        found.items.into_iter().for_each(|record| newest.add(record));
     }
     newest.cut();
     Ok(newest.page)
 }
 
-fn add_process_events(
-    segments: &Segments,
-    newest: &mut Newest,
-    gpu: u32,
-    times: &Times,
-    [starts, exits]: [bool; 2],
-) -> Result<()> {
-    // The window's first list may show that a process has gone whose last sample lies long before it.
-    let from = list_before(segments, gpu, times.start)?.unwrap_or(times.start);
-    let mut totals = ProcessTotals::new(Presence::extend);
-    collect_all(segments, &mut totals, gpu, &(from..times.end))?;
-    let present: Vec<_> = totals.entries.iter().map(|entry| (totals.member(entry), entry.value)).collect();
-    for ((member, presence), life) in present.iter().zip(read_lives(segments, gpu, present.iter())?) {
-        let gone_at =
-            if exits && life.last_seen == presence.last_at { list_after(segments, gpu, life.last_seen)? } else { None };
-        let moments = [
-            (starts.then_some(life.first_seen), EventKind::ProcessStarted, "A process was first seen on the GPU."),
-            (gone_at, EventKind::ProcessExited, "A process had left the GPU."),
-        ];
-        for (at, kind, message) in moments {
+/// A process's start or exit. `None` comes before every one at its time.
+type Moment = (Reverse<i64>, Option<(u32, EventKind, ProcessKey)>);
+
+fn process_events(segments: &Segments, query: &EventQuery, kinds: &[EventKind]) -> Result<Page<EventRecord>> {
+    let times = times_in(query.window);
+    // Offers those of a life's events that lie in the window, and returns how many they are.
+    let offer = |top: &mut Top<Moment, Owner>, gpu: u32, key: ProcessKey, life: ProcessRow, is_last_seen: bool| {
+        let mut count = 0;
+        for &kind in kinds {
+            let at = match kind {
+                EventKind::ProcessStarted => Some(life.first_seen),
+                _ if is_last_seen => list_after(segments, gpu, life.last_seen)?,
+                _ => None,
+            };
             if let Some(at) = at.filter(|at| times.contains(at)) {
-                let event = Event::new(Timestamp(at), kind, Severity::Info, message);
-                let process_name = life.owner.process(member.key).name;
-                newest.add(Some(gpu), Event { pid: Some(member.key.0), process_name, ..event });
+                top.offer((Reverse(at), Some((gpu, kind, key))), life.owner.clone());
+                count += 1;
             }
         }
+        Ok::<_, Fault>(count)
+    };
+    let offer_contained = |top: &mut Top<Moment, Owner>, gpu: u32, Line { member, presence, .. }: Line| {
+        let Some(presence) = presence else { return Ok(0) };
+        let life = ProcessRow { first_seen: presence.first_at, last_seen: presence.last_at, owner: member.owner };
+        offer(top, gpu, member.key, life, true)
+    };
+    let mut top = Top::new(query.limit);
+    let mut total = 0;
+    let mut inside = Vec::new();
+    for &GpuId(gpu) in &query.gpus {
+        // The window's first list may show that a process has gone whose last sample lies long before it.
+        let from = list_before(segments, gpu, times.start)?.unwrap_or(times.start);
+        // Only lives matter here, and the ledgers of whole hours have those.
+        let Cover { lines, mut folded, .. } =
+            cover_window(segments, gpu, &whole_hours(&(from..times.end)), Halves::Presence)?;
+        let listed: Vec<_> = lines.into_iter().filter_map(|line| line.presence.map(|own| (line.member, own))).collect();
+        for ((member, presence), life) in listed.iter().zip(read_lives(segments, gpu, listed.iter())?) {
+            let is_last_seen = life.last_seen == presence.last_at;
+            total += offer(&mut top, gpu, member.key, life, is_last_seen)?;
+        }
+        while let Some(period) = folded.pop() {
+            if overlap(&period.period.times(), &times) == period.period.times() {
+                total += period.bounds.count * kinds.len();
+                inside.push(period);
+                continue;
+            }
+            let (lines, finer) = period.unfold(segments, Halves::Presence)?;
+            for line in lines {
+                total += offer_contained(&mut top, gpu, line)?;
+            }
+            folded.extend(finer);
+        }
     }
-    Ok(())
+    let bound = |period: &FoldedPeriod| (Reverse(period.period.times().end - 1), None);
+    top.search(segments, inside, Halves::Presence, bound, |top, gpu, line| offer_contained(top, gpu, line).map(drop))?;
+    Ok(Page { total, items: top.items.into_iter().filter_map(process_event).collect() })
+}
+
+fn process_event(((Reverse(at), what), owner): (Moment, Owner)) -> Option<EventRecord> {
+    let (gpu, kind, key) = what?;
+    let has_started = kind == EventKind::ProcessStarted;
+    let message = if has_started { "A process was first seen on the GPU." } else { "A process had left the GPU." };
+    let process = Arc::new(owner.process(key));
+    let event = Event::new(Timestamp(at), kind, Severity::Info, message);
+    let event = Event { pid: Some(process.pid), process_name: process.name.clone(), ..event };
+    Some(EventRecord { subject: Subject::Gpu(GpuId(gpu)), event, process: Some(process) })
 }
 
 /// When the last list before `at` was read, however long before.

@@ -3,7 +3,9 @@
 //! Each takes the coarsest summaries that will do, and decodes samples only at the edges of its window.
 
 pub(crate) mod aggregate;
+pub(crate) mod cover;
 pub(crate) mod events;
+pub(crate) mod jobs;
 pub(crate) mod moment;
 pub(crate) mod pieces;
 pub(crate) mod processes;
@@ -11,5 +13,5 @@ pub(crate) mod ranking;
 mod rollups;
 pub(crate) mod snapshot;
 pub(crate) mod steps;
-pub(crate) mod totals;
+pub(crate) mod top;
 pub(crate) mod usage;

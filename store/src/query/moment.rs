@@ -15,12 +15,12 @@ fn latest(segments: &Segments, series: SeriesId, at: i64) -> Result<Option<(Samp
     Ok(Some((sample, at < sample.at + sample.stands(segments.next_at(series, at + 1)?))))
 }
 
-pub(crate) fn reading_at(segments: &Segments, gpu: GpuId, at: i64) -> Result<Option<Reading>> {
+pub(crate) fn reading_at(segments: &Segments, gpu: GpuId, metrics: &[Metric], at: i64) -> Result<Option<Reading>> {
     if segments.is_expired((gpu.0, hour_of(at)))? {
         return Ok(None);
     }
     let (mut standing, mut lapsed) = (Vec::new(), Vec::new());
-    for &metric in Metric::OF_GPUS {
+    for &metric in metrics {
         match latest(segments, SeriesId { gpu, metric }, at)? {
             Some((sample, true)) => standing.push((metric, sample)),
             Some((sample, false)) => lapsed.push(sample),

@@ -1,8 +1,8 @@
-//! Processes over any window, from the ledgers of its hours.
+//! Single processes: their whole lives, and their memory over time.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
-use gpulore_model::time::{HOUR_MS, MINUTE_MS};
+use gpulore_model::time::MINUTE_MS;
 use gpulore_model::{Step, Steps};
 
 use crate::codec::minutes::Rollup;
@@ -11,106 +11,15 @@ use crate::codec::presence::Presence;
 use crate::codec::time::{Times, hours_in, overlap, times_of};
 use crate::error::{Result, intact};
 use crate::file::rows::Table;
+use crate::query::cover::{LedgerHour, ledger_hours};
 use crate::query::steps::Grid;
-use crate::query::totals::ProcessTotals;
+use crate::segment::lines::{Halves, StoredLines};
 use crate::segment::reader::{Reuse, Segments, process_counts};
-use crate::segment::schema::{LedgerRow, Part, ProcessRow, parse_period_key, period_key, process_key};
-use crate::segment::standing::read_presences;
+use crate::segment::schema::{LedgerRow, Part, ProcessRow, process_key};
 
-/// Some of an hour, and its stored ledger if that answers for it.
-pub(crate) struct LedgerHour {
-    pub hour: i64,
-    pub times: Times,
-    pub stored: Option<LedgerRow>,
-}
-
-fn whole_hours(times: &Times) -> Times {
+pub(crate) fn whole_hours(times: &Times) -> Times {
     let hours = hours_in(times);
     if times.is_empty() { times.clone() } else { times_of(*hours.start()).start..times_of(*hours.end()).end }
-}
-
-/// Which of a stored hour's processes are read.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum LedgerScope {
-    Largest,
-    All,
-}
-
-pub(crate) fn ledger_hours(segments: &Segments, gpu: u32, times: &Times) -> Result<Vec<LedgerHour>> {
-    let (hours, mut stored) = (hours_in(times), BTreeMap::new());
-    if times.is_empty() {
-        return Ok(Vec::new());
-    }
-    let (from, to) = (period_key(gpu, *hours.start()), period_key(gpu, hours.end() + 1));
-    for row in segments.rows().scan(Table::Ledgers, &from, Some(&to)) {
-        let row = row?;
-        let ledger = row.decode().and_then(|ledger| Ok((parse_period_key(&row.key)?.1, Some(ledger))));
-        stored.extend(segments.tolerate(gpu, hours.clone(), ledger)?);
-    }
-    // A sample's time reaches into the next hour, and ends at that hour's first.
-    let near_open = segments.open_hours(gpu, hours.start() - 1..=hours.end() + 1).flat_map(|hour| hour - 1..=hour + 1);
-    let cut =
-        [*hours.start(), *hours.end()].into_iter().filter(|&hour| overlap(&times_of(hour), times) != times_of(hour));
-    for hour in near_open.filter(|hour| hours.contains(hour)).chain(cut) {
-        if !segments.is_expired((gpu, hour))? {
-            stored.insert(hour, None);
-        }
-    }
-    for (&hour, _) in stored.iter().filter(|(_, ledger)| ledger.as_ref().is_some_and(LedgerRow::is_lost)) {
-        segments.note_lost(gpu, hour);
-    }
-    let ledger_hour = |(hour, stored)| LedgerHour { hour, times: overlap(&times_of(hour), times), stored };
-    Ok(stored.into_iter().map(ledger_hour).collect())
-}
-
-/// Adds one of a stored ledger's lists to `totals`.
-pub(crate) fn add_ledger<T>(
-    segments: &Segments,
-    totals: &mut ProcessTotals<T>,
-    (ledger, scope): (&LedgerRow, LedgerScope),
-    part: Part,
-    take: impl Fn(&mut &[u8]) -> Result<Option<T>>,
-) -> Result<()> {
-    let bundles = [&ledger.processes].into_iter().chain((scope == LedgerScope::All).then_some(&ledger.others));
-    for bundle in bundles.filter(|bundle| bundle.has(part.tag())) {
-        let tags = [Part::Members.tag(), part.tag()];
-        bundle.read_pair(segments.rows(), tags, |members, list| totals.add_stored(members, list, &take))?;
-    }
-    Ok(())
-}
-
-pub(crate) fn add_presences(
-    segments: &Segments,
-    totals: &mut ProcessTotals<Presence>,
-    gpu: u32,
-    ledger_hour: &LedgerHour,
-    scope: LedgerScope,
-) -> Result<()> {
-    let LedgerHour { hour, times, stored } = ledger_hour;
-    let Some(ledger) = stored else {
-        read_presences(segments, gpu, times)?.iter().for_each(|(member, presence)| totals.add(member, *presence));
-        return Ok(());
-    };
-    let take = |bytes: &mut &[u8]| {
-        let presence = Presence::take(bytes)?.shifted(hour * HOUR_MS);
-        Ok((presence.first_at < times.end && presence.last_at >= times.start).then_some(presence))
-    };
-    segments
-        .tolerate(gpu, *hour..=*hour, add_ledger(segments, totals, (ledger, scope), Part::Presences, take))
-        .map(drop)
-}
-
-/// Fills `totals` with every process that has a sample in `times`.
-pub(crate) fn collect_all(
-    segments: &Segments,
-    totals: &mut ProcessTotals<Presence>,
-    gpu: u32,
-    times: &Times,
-) -> Result<()> {
-    totals.clear();
-    ledger_hours(segments, gpu, times)?
-        .iter()
-        .try_for_each(|ledger_hour| add_presences(segments, totals, gpu, ledger_hour, LedgerScope::All))
 }
 
 /// The whole life of each of these processes, and all that was ever learnt of it.
@@ -192,9 +101,14 @@ fn add_from_ledger(
     if *times != hour {
         return Ok(false);
     }
-    let mut totals = ProcessTotals::new(Presence::extend);
-    add_presences(segments, &mut totals, gpu, ledger_hour, LedgerScope::All)?;
-    let presence = totals.entries.iter().find(|entry| entry.key == key).map(|entry| entry.value);
+    let find_in = |bundle| {
+        let lines =
+            StoredLines::read(segments.rows(), bundle, Halves::Presence)?.lines(hour.start, Halves::Presence)?;
+        Ok(lines.into_iter().find(|line| line.member.key == key).and_then(|line| line.presence))
+    };
+    let found =
+        [&ledger.processes, &ledger.others].into_iter().find_map(|bundle| find_in(bundle).transpose()).transpose();
+    let presence = segments.tolerate(gpu, ledger_hour.hour..=ledger_hour.hour, found)?.flatten();
     let Some(Presence { first_at, last_at, memory: Some(memory) }) = presence else { return Ok(true) };
     let is_enough = grid.is_one_step(first_at, last_at) || is_expired;
     if is_enough {

@@ -1,9 +1,5 @@
 //! The highest-ranking processes of a window, and how many there were in all.
-//!
-//! A ledger keeps its hour's few largest processes apart from the others. A search for the largest reads those others
-//! only in the hours where they could change the answer, and otherwise just counts their keys.
 
-use std::cmp::Reverse;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
@@ -11,140 +7,112 @@ use gpulore_model::{GpuId, Page, ProcessFilter, ProcessId, ProcessOrder, Process
 
 use crate::codec::owner::{Member, Owner, ProcessKey};
 use crate::codec::presence::Presence;
-use crate::codec::time::{Times, times_in, times_of};
-use crate::error::{Result, intact};
-use crate::query::processes::{LedgerHour, LedgerScope, add_presences, collect_all, ledger_hours, read_lives};
-use crate::query::totals::ProcessTotals;
+use crate::codec::time::times_in;
+use crate::error::Result;
+use crate::query::cover::{FoldedPeriod, cover_window};
+use crate::query::processes::read_lives;
+use crate::query::top::{Top, unfold_all};
+use crate::segment::digests::{ProcessRank, process_rank};
+use crate::segment::lines::{Halves, Line};
 use crate::segment::reader::{QuickMap, Segments};
-use crate::segment::schema::{LISTED_KEY_BYTES, LedgerRow, Part, parse_listed_key};
+use crate::segment::schema::ProcessRow;
 
-/// In no order.
-fn keep_least<T, K: Ord>(items: &mut Vec<T>, limit: usize, key: impl FnMut(&T) -> K) {
-    if items.len() > limit {
-        items.select_nth_unstable_by_key(limit, key);
-        items.truncate(limit);
+/// A filter that judges each distinct owner once.
+pub(crate) struct Sieve {
+    pid: Option<u32>,
+    /// `None` if it asks nothing of the owner.
+    by_owner: Option<ProcessFilter>,
+    verdicts: QuickMap<Owner, bool>,
+}
+
+impl Sieve {
+    /// So that a million distinct owners take no more memory than this many.
+    const MOST_VERDICTS: usize = 10_000;
+
+    pub fn new(filter: &ProcessFilter) -> Self {
+        let by_owner =
+            Some(ProcessFilter { pid: None, ..filter.clone() }).filter(|own| *own != ProcessFilter::default());
+        Self { pid: filter.pid, by_owner, verdicts: QuickMap::default() }
+    }
+
+    pub fn passes_all(&self) -> bool {
+        self.pid.is_none() && self.by_owner.is_none()
+    }
+
+    pub fn passes(&mut self, Member { key, owner }: &Member) -> bool {
+        if self.verdicts.len() > Self::MOST_VERDICTS {
+            self.verdicts.clear();
+        }
+        let judge = |filter: &ProcessFilter| {
+            *self.verdicts.entry(owner.clone()).or_insert_with(|| filter.matches(&owner.process(*key)))
+        };
+        self.pid.is_none_or(|pid| pid == key.0) && self.by_owner.as_ref().is_none_or(judge)
     }
 }
 
-/// The ledger of a whole hour that has more processes than its largest.
-fn with_others(ledger_hour: &LedgerHour) -> Option<&LedgerRow> {
-    let is_whole = ledger_hour.times == times_of(ledger_hour.hour);
-    ledger_hour.stored.as_ref().filter(|ledger| is_whole && ledger.processes.has(Part::OtherKeys.tag()))
+/// Whether none of a period's folded processes can have `pid`.
+pub(crate) fn lacks_pid(period: &FoldedPeriod, pid: Option<u32>) -> bool {
+    pid.is_some_and(|pid| !(period.bounds.least_key.0..=period.bounds.highest_pid).contains(&pid))
 }
+
+type Ranking = Top<(ProcessRank, u32, ProcessKey), (Member, Presence)>;
 
 pub(crate) fn ranked_processes(segments: &Segments, query: &ProcessQuery) -> Result<Page<ProcessRecord>> {
-    let place = |gpu: u32, key: ProcessKey, presence: &Presence| {
-        let size = match query.order {
-            ProcessOrder::PeakMemory => presence.peak_mib().map_or(-1, i64::from),
-            ProcessOrder::Lifetime => presence.last_at - presence.first_at,
-        };
-        (Reverse(size), presence.first_at, gpu, key)
-    };
-    let rank = |(gpu, (member, presence)): &(u32, (Member, Presence))| place(*gpu, member.key, presence);
-    let (mut best, mut total, mut totals) =
-        (Vec::<(u32, (Member, Presence))>::new(), 0, ProcessTotals::new(Presence::extend));
-    let rest = ProcessFilter { pid: None, ..query.filter.clone() };
-    let is_by_owner = rest != ProcessFilter::default();
-    let times = times_in(query.window);
-    for &GpuId(gpu) in &query.gpus {
-        if query.order == ProcessOrder::PeakMemory && query.filter == ProcessFilter::default() {
-            let rivals: Vec<_> = best.iter().map(|(_, (_, presence))| presence.peak_mib()).collect();
-            total += collect_largest(segments, &mut totals, gpu, &times, query.limit, &rivals)?;
-        } else {
-            collect_all(segments, &mut totals, gpu, &times)?;
+    let offer = |top: &mut Ranking, gpu: u32, line: Line| {
+        if let Some(presence) = line.presence {
+            top.offer((process_rank(&presence, query.order), gpu, line.member.key), (line.member, presence));
         }
-        let mut verdicts = QuickMap::default();
-        let mut found: Vec<_> = totals.entries.iter().collect();
-        found.retain(|entry| {
-            let judge = |owner: &&[u8]| rest.matches(&Owner::from_bytes(owner).process(entry.key));
-            query.filter.pid.is_none_or(|pid| pid == entry.key.0)
-                && (!is_by_owner || *verdicts.entry(totals.owner_bytes(entry.owner)).or_insert_with_key(judge))
-        });
-        total += found.len();
-        keep_least(&mut found, query.limit, |entry| place(gpu, entry.key, &entry.value));
-        best.extend(found.into_iter().map(|entry| (gpu, (totals.member(entry), entry.value))));
-        keep_least(&mut best, query.limit, rank);
+        Ok(())
+    };
+    let mut top = Ranking::new(query.limit);
+    let mut sieve = Sieve::new(&query.filter);
+    let mut total = 0;
+    let mut folded = Vec::new();
+    for &GpuId(gpu) in &query.gpus {
+        let mut cover = cover_window(segments, gpu, &times_in(query.window), Halves::Presence)?;
+        if sieve.passes_all() {
+            folded.append(&mut cover.folded);
+        }
+        let mut add = |line: Line| {
+            if !sieve.passes(&line.member) {
+                return Ok(());
+            }
+            total += 1;
+            offer(&mut top, gpu, line)
+        };
+        cover.lines.into_iter().try_for_each(&mut add)?;
+        unfold_all(segments, cover.folded, Halves::Presence, |period| Ok(lacks_pid(period, query.filter.pid)), add)?;
     }
-    best.sort_unstable_by_key(|(gpu, _)| *gpu);
+    total += folded.iter().map(|period| period.bounds.count).sum::<usize>();
+    let bound = |FoldedPeriod { gpu, bounds, .. }: &FoldedPeriod| {
+        (if query.order == ProcessOrder::PeakMemory { bounds.largest } else { bounds.longest }, *gpu, bounds.least_key)
+    };
+    top.search(segments, folded, Halves::Presence, bound, offer)?;
+
+    let mut best = Vec::from_iter(top.items);
+    best.sort_by_key(|((_, gpu, _), _)| *gpu);
     let mut records = Vec::new();
-    for of_one_gpu in best.chunk_by(|a, b| a.0 == b.0) {
-        let lives = read_lives(segments, of_one_gpu[0].0, of_one_gpu.iter().map(|(_, present)| present))?;
-        records.extend(of_one_gpu.iter().zip(lives).map(|(found @ (gpu, (member, presence)), life)| {
-            let record = ProcessRecord {
-                id: ProcessId(BuildHasherDefault::<DefaultHasher>::new().hash_one((gpu, member.key))),
-                gpu: GpuId(*gpu),
-                process: Arc::new(life.owner.process(member.key)),
-                first_seen: Timestamp(life.first_seen),
-                last_seen: Timestamp(life.last_seen),
-                peak_memory_mib: presence.peak_mib().map(f64::from),
-                peak_at: presence.memory.map(|memory| Timestamp(memory.max_at)),
-                mean_memory_mib: presence.memory.map(|memory| memory.sum as f64 / memory.weight as f64),
-                last_memory_mib: presence.memory.map(|memory| memory.last.into()),
-            };
-            (rank(found), record)
-        }));
+    for of_one_gpu in best.chunk_by(|(a, _), (b, _)| a.1 == b.1) {
+        let gpu = of_one_gpu[0].0.1;
+        let lives = read_lives(segments, gpu, of_one_gpu.iter().map(|(_, present)| present))?;
+        for ((place, (member, presence)), life) in of_one_gpu.iter().zip(lives) {
+            records.push((*place, process_record(gpu, member.key, presence, &life)));
+        }
     }
-    records.sort_unstable_by_key(|(rank, _)| *rank);
+    records.sort_unstable_by_key(|(place, _)| *place);
     Ok(Page { total, items: records.into_iter().map(|(_, record)| record).collect() })
 }
 
-/// Fills `totals` with all that is known of the processes whose peaks are among the `limit` highest, beside
-/// `rivals`, and with parts of some others. Returns how many processes it leaves out.
-fn collect_largest(
-    segments: &Segments,
-    totals: &mut ProcessTotals<Presence>,
-    gpu: u32,
-    times: &Times,
-    limit: usize,
-    rivals: &[Option<u32>],
-) -> Result<usize> {
-    let scope = |ledger_hour: LedgerHour| {
-        (if with_others(&ledger_hour).is_some() { LedgerScope::Largest } else { LedgerScope::All }, ledger_hour)
-    };
-    let mut ledger_hours: Vec<_> = ledger_hours(segments, gpu, times)?.into_iter().map(scope).collect();
-    let keys = ledger_hours.iter().filter_map(|(_, own)| with_others(own)?.processes.find(Part::OtherKeys.tag()).ok());
-    let other_keys = keys.map(|bytes| (bytes.end - bytes.start) as usize / LISTED_KEY_BYTES).sum::<usize>();
-    // Presences join in the order of time, so reading more of one hour means starting again.
-    let collect = |totals: &mut ProcessTotals<Presence>, ledger_hours: &[(LedgerScope, LedgerHour)]| {
-        totals.clear();
-        ledger_hours
-            .iter()
-            .try_for_each(|(scope, ledger_hour)| add_presences(segments, totals, gpu, ledger_hour, *scope))
-    };
-    collect(totals, &ledger_hours)?;
-    let mut read_others = |totals: &mut ProcessTotals<Presence>,
-                           matters: &mut dyn FnMut(&LedgerRow) -> Result<bool>| {
-        let mut is_changed = false;
-        for (scope, ledger_hour) in ledger_hours.iter_mut().filter(|(scope, _)| *scope == LedgerScope::Largest) {
-            if with_others(ledger_hour).map_or(Ok(true), &mut *matters)? {
-                (*scope, is_changed) = (LedgerScope::All, true);
-            }
-        }
-        if is_changed { collect(totals, &ledger_hours) } else { Ok(()) }
-    };
-
-    let mut peaks: Vec<_> = totals.entries.iter().map(|entry| entry.value.peak_mib()).chain(rivals.to_vec()).collect();
-    keep_least(&mut peaks, limit, |&peak| Reverse(peak));
-    let floor = if peaks.len() < limit { None } else { peaks.into_iter().min().unwrap_or(Some(u32::MAX)) };
-    read_others(totals, &mut |ledger| Ok(ledger.others_peak_mib >= floor))?;
-
-    // One of the largest may have spent another hour among the others.
-    let mut is_wanted: QuickMap<_, _> =
-        totals.entries.iter().map(|entry| (entry.key, entry.value.peak_mib() >= floor)).collect();
-    // The same processes may be among the others of every hour.
-    is_wanted.reserve(other_keys.min(1 << 16));
-    read_others(totals, &mut |ledger| {
-        let Some(keys) = intact(ledger.processes.read(segments.rows(), Part::OtherKeys.tag()))? else {
-            return Ok(true);
-        };
-        // Every key is entered, since the map also gives the count.
-        let mut has_wanted = false;
-        for &key in keys.as_chunks().0 {
-            has_wanted |= *is_wanted.entry(parse_listed_key(key)).or_insert(false);
-        }
-        Ok(has_wanted)
-    })?;
-    // If an hour's keys are damaged, its processes were read instead, and the caller counts them.
-    let collected = totals.entries.iter().filter(|entry| is_wanted.contains_key(&entry.key)).count();
-    Ok(is_wanted.len() - collected)
+fn process_record(gpu: u32, key: ProcessKey, presence: &Presence, life: &ProcessRow) -> ProcessRecord {
+    ProcessRecord {
+        id: ProcessId(BuildHasherDefault::<DefaultHasher>::new().hash_one((gpu, key))),
+        gpu: GpuId(gpu),
+        process: Arc::new(life.owner.process(key)),
+        first_seen: Timestamp(life.first_seen),
+        last_seen: Timestamp(life.last_seen),
+        peak_memory_mib: presence.peak_mib().map(f64::from),
+        peak_at: presence.memory.map(|memory| Timestamp(memory.max_at)),
+        mean_memory_mib: presence.memory.map(|memory| memory.sum as f64 / memory.weight as f64),
+        last_memory_mib: presence.memory.map(|memory| memory.last.into()),
+    }
 }

@@ -1,7 +1,7 @@
 //! The store at one moment: its segments, and what else the head held then.
 
 use gpulore_model::time::{HOUR_MS, SECOND_MS};
-use gpulore_model::{Gpu, GpuId, Timestamp, Window};
+use gpulore_model::{Gpu, GpuId, Subject, Timestamp, Window};
 
 use crate::codec::time::ALL_TIMES;
 use crate::error::Result;
@@ -17,7 +17,7 @@ pub(crate) struct Snapshot {
 impl Snapshot {
     pub fn gpus(&self) -> Result<Vec<Gpu>> {
         let mut gpus = Vec::new();
-        for (number, row) in self.head.inventory.rows() {
+        for (number, row) in self.head.inventory.rows().filter(|(_, row)| !row.is_host()) {
             let span = self.segments.span(number)?;
             // Nothing is left of these but the name.
             if span.is_none() && (row.host.is_some() || row.is_mig() && row.displaced) {
@@ -38,11 +38,22 @@ impl Snapshot {
         Ok(gpus)
     }
 
+    /// The number by which a subject's rows are keyed. Of hosts, only this machine has series.
+    pub fn number_of(&self, subject: &Subject) -> Option<u32> {
+        match subject {
+            Subject::Gpu(gpu) => Some(gpu.0),
+            Subject::Host(name) => {
+                self.head.inventory.host_number().filter(|_| **name == *self.head.inventory.host_name)
+            }
+        }
+    }
+
     /// A sentence for a stretch that could not be read.
     pub fn describe(&self, damage: &Damage) -> String {
         let times = damage.first_hour * HOUR_MS..(damage.last_hour + 1) * HOUR_MS;
-        let what =
-            damage.gpu.map_or("the events".into(), |gpu| format!("the history of {}", self.head.inventory.label(gpu)));
+        let what = damage.gpu.map_or("the events, findings or accounts of jobs".into(), |gpu| {
+            format!("the history of {}", self.head.inventory.label(gpu))
+        });
         let when = if times == ALL_TIMES {
             String::new()
         } else {

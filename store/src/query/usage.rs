@@ -1,110 +1,133 @@
-//! Usage over any window, from the ledgers of its hours.
+//! Usage over any window, by GPU, by owner or by process.
 
-use std::ops::AddAssign;
+use std::cmp::Reverse;
 use std::sync::Arc;
 
-use gpulore_model::{Foremost, GpuId, Grouping, Omitted, Usage, UsageGroup, UsageKey};
+use gpulore_model::{GpuId, Grouping, Label, TopK, Usage, UsageGroup, UsageKey, UsageReport};
 
-use crate::codec::owner::Owner;
-use crate::codec::presence::{load_usage, take_usage};
+use crate::codec::owner::{Member, Owner, ProcessKey};
+use crate::codec::presence::load_usage;
 use crate::codec::time::Times;
 use crate::error::Result;
-use crate::query::processes::{LedgerHour, LedgerScope, add_ledger, ledger_hours};
-use crate::query::totals::ProcessTotals;
-use crate::segment::charges::Shares;
+use crate::query::cover::{Cover, FoldedPeriod, cover_window};
+use crate::query::top::{Top, unfold_all};
+use crate::segment::digests::GroupSums;
+use crate::segment::lines::{Halves, Line};
+use crate::segment::period::DigestPart;
 use crate::segment::reader::{QuickMap, Segments};
-use crate::segment::schema::Part;
-use crate::segment::standing::read_shares;
 
 /// In the order of their appearance, so that sums round alike each time.
 #[derive(Default)]
 struct Groups {
     places: QuickMap<UsageKey, usize>,
-    groups: Vec<UsageGroup>,
+    report: UsageReport,
 }
 
 impl Groups {
     fn place(&mut self, key: UsageKey) -> usize {
         *self.places.entry(key).or_insert_with_key(|key| {
-            self.groups.push(UsageGroup { key: key.clone(), usage: Usage::default() });
-            self.groups.len() - 1
+            self.report.groups.push(UsageGroup { key: key.clone(), usage: Usage::default() });
+            self.report.groups.len() - 1
         })
     }
 
     fn add(&mut self, key: UsageKey, usage: Usage) {
         let place = self.place(key);
-        self.groups[place].usage += usage;
+        self.report.groups[place].usage += usage;
     }
 }
 
-/// With `shown`, only that many of each GPU's processes are given a group.
-pub(crate) fn usage_groups(
+/// By process and with `top`, only that many of each GPU's processes are given a group. Its rank must not fall where
+/// a part of the usage rises.
+pub(crate) fn usage_report(
     segments: &Segments,
     gpus: &[GpuId],
     times: &Times,
     grouping: Grouping,
-    shown: Option<Foremost>,
-) -> Result<(Vec<UsageGroup>, Omitted)> {
-    let (mut groups, mut omitted) = (Groups::default(), Omitted::default());
-    let (mut totals, mut places) = (ProcessTotals::new(Usage::add_assign), QuickMap::<Box<[u8]>, usize>::default());
+    top: Option<TopK>,
+) -> Result<UsageReport> {
+    let mut groups = Groups::default();
     for &gpu in gpus {
-        totals.clear();
-        let (total, nobody) = add_shares(segments, grouping.needs_processes().then_some(&mut totals), gpu.0, times)?;
         if !grouping.needs_processes() {
-            groups.add(grouping.key(gpu, None), total);
-        } else if nobody != Usage::default() {
-            groups.add(grouping.key(gpu, None), nobody);
+            groups.add(grouping.key(gpu, None), cover_window(segments, gpu.0, times, Halves::Neither)?.total);
+            continue;
         }
-        if let Some(Foremost { rank, limit }) = shown.filter(|shown| totals.entries.len() > shown.limit) {
-            totals.entries.select_nth_unstable_by(limit, |a, b| {
-                rank(&b.value).total_cmp(&rank(&a.value)).then(a.key.cmp(&b.key))
-            });
-            omitted.groups += totals.entries.len() - limit;
-            totals.entries.drain(limit..).for_each(|entry| omitted.usage += entry.value);
+        let cover = cover_window(segments, gpu.0, times, Halves::Usage)?;
+        if cover.nobody != Usage::default() {
+            groups.add(grouping.key(gpu, None), cover.nobody);
         }
-        for entry in &totals.entries {
-            let owner = totals.owner_bytes(entry.owner);
-            let place = places.get(owner).copied().unwrap_or_else(|| {
-                let place =
-                    groups.place(grouping.key(gpu, Some(&Arc::new(Owner::from_bytes(owner).process(entry.key)))));
-                // Any other group goes by the owner alone.
-                places.extend((grouping != Grouping::Process).then(|| (owner.into(), place)));
-                place
-            });
-            groups.groups[place].usage += entry.value;
+        match grouping.label() {
+            Some(label) => add_by_owner(segments, &mut groups, gpu, cover, grouping, label)?,
+            None => add_by_process(
+                segments,
+                &mut groups,
+                gpu,
+                cover,
+                top.unwrap_or(TopK { rank: &|_| 0.0, limit: usize::MAX }),
+            )?,
         }
     }
-    Ok((groups.groups, omitted))
+    // Digests and ledgers add up in another order, which must not show.
+    for usage in groups.report.groups.iter_mut().map(|group| &mut group.usage).chain([&mut groups.report.omitted.usage])
+    {
+        usage.energy_joules = usage.energy_joules.map(|joules| (joules * 1000.0).round() / 1000.0);
+    }
+    Ok(groups.report)
 }
 
-/// Adds the holders' shares to `totals`, and returns the total and what nobody held.
-fn add_shares(
+fn add_by_owner(
     segments: &Segments,
-    mut totals: Option<&mut ProcessTotals<Usage>>,
-    gpu: u32,
-    times: &Times,
-) -> Result<(Usage, Usage)> {
-    let (mut total, mut nobody) = (Usage::default(), Usage::default());
-    for LedgerHour { hour, times, stored } in ledger_hours(segments, gpu, times)? {
-        let shares = match stored {
-            None => read_shares(segments, gpu, &times)?,
-            Some(ledger) => {
-                if let Some(totals) = &mut totals {
-                    let take = |bytes: &mut &[u8]| take_usage(bytes).map(Some);
-                    segments.tolerate(
-                        gpu,
-                        hour..=hour,
-                        add_ledger(segments, totals, (&ledger, LedgerScope::All), Part::Shares, take),
-                    )?;
-                }
-                Shares { total: load_usage(ledger.total), nobody: load_usage(ledger.nobody), holders: Vec::new() }
-            }
-        };
-        total += shares.total;
-        nobody += shares.nobody;
-        if let Some(totals) = &mut totals {
-            shares.holders.iter().for_each(|(member, usage)| totals.add(member, *usage));
-        }
+    groups: &mut Groups,
+    gpu: GpuId,
+    cover: Cover,
+    grouping: Grouping,
+    label: Label,
+) -> Result<()> {
+    let mut summed = GroupSums::new();
+    let mut places = QuickMap::<Owner, usize>::default();
+    let mut add = |Line { member: Member { key, owner }, usage, .. }: Line| {
+        let place = |owner: &Owner| groups.place(grouping.key(gpu, Some(&Arc::new(owner.process(key)))));
+        let place = *places.entry(owner).or_insert_with_key(place);
+        groups.report.groups[place].usage += usage.unwrap_or_default();
+        Ok(())
+    };
+    cover.lines.into_iter().try_for_each(&mut add)?;
+    let take_sums = |period: &FoldedPeriod| {
+        Ok(period.sums::<GroupSums>(segments, DigestPart::Groups(label))?.map(|sums| summed.extend(sums)).is_some())
+    };
+    unfold_all(segments, cover.folded, Halves::Usage, take_sums, add)?;
+    for (name, usage) in summed {
+        groups.add(name.map_or(UsageKey::Unknown, UsageKey::Named), load_usage(usage));
     }
-    Ok((total, nobody))
+    Ok(())
+}
+
+type Ranking = Top<(Reverse<i64>, ProcessKey), Line>;
+
+fn add_by_process(segments: &Segments, groups: &mut Groups, gpu: GpuId, cover: Cover, shown: TopK) -> Result<()> {
+    // As an integer in the order of `f64::total_cmp`.
+    let rank = |usage: &Usage| {
+        let bits = (shown.rank)(usage).to_bits() as i64;
+        Reverse(if bits < 0 { bits ^ i64::MAX } else { bits })
+    };
+    let omitted = &mut groups.report.omitted;
+    let mut offer = |top: &mut Ranking, _, line: Line| {
+        if let Some(left_out) = top.offer((rank(&line.usage.unwrap_or_default()), line.member.key), line) {
+            omitted.groups += 1;
+            omitted.usage += left_out.usage.unwrap_or_default();
+        }
+        Ok(())
+    };
+    let mut top = Ranking::new(shown.limit);
+    cover.lines.into_iter().try_for_each(|line| offer(&mut top, gpu.0, line))?;
+    let bound = |period: &FoldedPeriod| (rank(&load_usage(period.bounds.most_usage)), period.bounds.least_key);
+    for period in top.search(segments, cover.folded, Halves::Usage, bound, offer)? {
+        groups.report.omitted.groups += period.bounds.holders;
+        groups.report.omitted.usage += load_usage(period.bounds.usage);
+    }
+    for Line { member, usage, .. } in top.items.into_values() {
+        let key = UsageKey::Process(gpu, Arc::new(member.owner.process(member.key)));
+        groups.report.groups.push(UsageGroup { key, usage: usage.unwrap_or_default() });
+    }
+    Ok(())
 }

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use gpulore_model::time::{DAY_MS, HOUR_MS};
-use gpulore_model::{Event, EventKind, Severity, Timestamp};
+use gpulore_model::{Event, EventKind, Timestamp};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::codec::extras::Extras;
@@ -16,28 +17,6 @@ use crate::file::rows::{Rows, Table, WriteTables};
 pub(crate) const LOOK_BACK_MS: i64 = HOUR_MS;
 /// How far an imported episode without an end is taken to reach. Recorded ones get their end when recording stops.
 const OPEN_REACH_MS: i64 = 7 * DAY_MS;
-
-/// Stored by position.
-const KINDS: [EventKind; 14] = {
-    use EventKind::*;
-    [
-        Xid,
-        Throttle,
-        Ecc,
-        RowRemap,
-        Link,
-        GpuLost,
-        GpuReturned,
-        MigChanged,
-        DriverChanged,
-        Reboot,
-        ClockStep,
-        Gap,
-        ProcessStarted,
-        ProcessExited,
-    ]
-};
-pub(crate) const SEVERITIES: [Severity; 3] = [Severity::Info, Severity::Warning, Severity::Critical];
 
 const ACTION_TAG: u8 = 0;
 const PCI_BUS_ID_TAG: u8 = 1;
@@ -64,8 +43,9 @@ pub(crate) struct EventRow<E = Extras> {
     extras: E,
 }
 
-pub(crate) fn severity_number(severity: Severity) -> u8 {
-    SEVERITIES.iter().position(|&own| own == severity).unwrap_or(0) as u8
+/// The variant at a position of an enum. Kinds and severities are stored so, and the fixtures notice if one moves.
+pub(crate) fn variant_at<T: DeserializeOwned>(position: u8) -> Option<T> {
+    postcard::from_bytes(&[position]).ok()
 }
 
 pub(crate) fn time_key(at: i64) -> [u8; 8] {
@@ -82,8 +62,8 @@ impl EventRow {
             gpu,
             at: event.at.0,
             ended_at: event.ended_at.map(|end| end.0),
-            kind: KINDS.iter().position(|&own| own == event.kind).unwrap_or(KINDS.len()) as u8,
-            severity: severity_number(event.severity),
+            kind: event.kind as u8,
+            severity: event.severity as u8,
             reason: event.reason,
             message: event.message,
             count: event.count,
@@ -99,9 +79,9 @@ impl EventRow {
         Some(Event {
             at: Timestamp(self.at),
             ended_at: self.ended_at.map(Timestamp),
-            kind: *KINDS.get(usize::from(self.kind))?,
+            kind: variant_at(self.kind)?,
             reason: self.reason,
-            severity: *SEVERITIES.get(usize::from(self.severity))?,
+            severity: variant_at(self.severity)?,
             message: self.message,
             count: self.count,
             xid: self.xid,
@@ -118,7 +98,7 @@ impl EventRow {
     }
 
     pub fn is_ongoing(&self) -> bool {
-        self.ended_at.is_none() && KINDS.get(usize::from(self.kind)) == Some(&EventKind::Throttle)
+        self.ended_at.is_none() && self.kind == EventKind::Throttle as u8
     }
 
     /// The end of the time that it concerns.

@@ -8,9 +8,11 @@ use crate::error::{Result, intact};
 use crate::file::meta::Limits;
 use crate::file::rows::{Row, Rows, Table, WriteTables};
 use crate::file::slabs::Bundle;
+use crate::segment::accounts::AccountRow;
 use crate::segment::events::EventRow;
 use crate::segment::findings::FindingRow;
 use crate::segment::inventory::Inventory;
+use crate::segment::period::Period;
 use crate::segment::schema::{DayRow, HourRow, LedgerRow, Part, ProcessRow, parse_period_key, period_key, process_key};
 
 /// A tier is swept this often in its retention: hourly for 30 days.
@@ -98,7 +100,7 @@ pub(crate) fn find_candidates(
 ) -> Result<(Vec<Candidate>, bool)> {
     let tables: &[_] = match tier {
         Tier::Samples => &[Table::Hours],
-        Tier::Summaries => &[Table::Days, Table::Events, Table::Episodes, Table::Findings],
+        Tier::Summaries => &[Table::Days, Table::Events, Table::Episodes, Table::Findings, Table::Accounts],
     };
     let mut found = Vec::new();
     let mut is_whole = true;
@@ -146,6 +148,10 @@ fn as_candidate(
         Table::Findings => {
             let own: FindingRow = row.decode()?;
             own.ended_at.map(|_| candidate(is_own(own.gpu), own.stored_at, hour_of(own.since), 500))
+        }
+        Table::Accounts => {
+            let own: AccountRow = row.decode()?;
+            Some(candidate(true, own.stored_at, hour_of(own.since), 200))
         }
         _ => {
             let own: EventRow = row.decode()?;
@@ -219,6 +225,8 @@ fn remove_day(tables: &mut WriteTables, (gpu, day): (u32, i64)) -> Result<()> {
             free(tables, &mut ledger.curves)?;
         }
         tables.remove(Table::Ledgers, &key)?;
+        Period::Hour(hour).remove_digest(tables, gpu)?;
+        Period::Day(day_of(hour)).remove_digest(tables, gpu)?;
     }
     Ok(())
 }

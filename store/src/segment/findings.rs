@@ -15,7 +15,7 @@ use crate::codec::owner::{Member, Owner};
 use crate::codec::to_bytes;
 use crate::error::Result;
 use crate::file::rows::{Rows, Table, WriteTables};
-use crate::segment::events::{SEVERITIES, severity_number, time_key};
+use crate::segment::events::{time_key, variant_at};
 
 /// The longest episode of each class.
 const CLASSES_MS: [i64; 3] = [HOUR_MS, DAY_MS, i64::MAX];
@@ -54,7 +54,7 @@ impl FindingRow {
             ended_at: episode.ended_at.map(|end| end.0),
             kind: episode.kind.word().into(),
             variant: episode.variant,
-            severity: severity_number(episode.severity),
+            severity: episode.severity as u8,
             action: episode.action.word().into(),
             hardware: episode.hardware,
             process: episode.process.map(|own| Member { key: (own.pid, own.incarnation), owner: Owner::of(&own) }),
@@ -75,7 +75,7 @@ impl FindingRow {
             variant: self.variant,
             since: Timestamp(self.since),
             ended_at: self.ended_at.map(Timestamp),
-            severity: *SEVERITIES.get(usize::from(self.severity))?,
+            severity: variant_at(self.severity)?,
             action: self.action.parse().ok()?,
             hardware: self.hardware,
             process: self.process.map(|member| Arc::new(member.owner.process(member.key))),

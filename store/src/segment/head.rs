@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use gpulore_model::{GpuKey, Record, Samples, Timestamp, Window};
+use gpulore_model::{GpuKey, Metric, Record, Timestamp, Window};
 
 use crate::bounds;
 use crate::codec::buffer::{Buffer, Buffers, GpuHour};
@@ -15,6 +15,7 @@ use crate::codec::{Sample, to_bytes};
 use crate::error::Result;
 use crate::file::meta::Meta;
 use crate::file::rows::{Rows, Table, WriteTables};
+use crate::segment::accounts::{AccountRow, AccountRows};
 use crate::segment::events::{EventRow, EventRows};
 use crate::segment::findings::{FindingRow, FindingRows};
 use crate::segment::inventory::Inventory;
@@ -36,6 +37,7 @@ pub(crate) struct HeadState {
     pub events: Arc<EventRows>,
     /// Those that have changed since the last seal.
     pub findings: Arc<FindingRows>,
+    pub accounts: Arc<AccountRows>,
     /// All of them, sealed or not.
     pub memos: Arc<BTreeMap<String, String>>,
 }
@@ -64,6 +66,7 @@ impl HeadState {
             buffers: Buffers::new(),
             events: Arc::default(),
             findings: Arc::default(),
+            accounts: Arc::default(),
             memos: Arc::new(memos),
         };
         Ok((state, is_whole))
@@ -73,6 +76,7 @@ impl HeadState {
         entry.gpus.into_iter().for_each(|(number, row)| Arc::make_mut(&mut self.inventory).restore(number, row));
         Arc::make_mut(&mut self.events).extend(entry.events.into_iter().map(|row| (row.key(), row)));
         Arc::make_mut(&mut self.findings).extend(entry.findings);
+        Arc::make_mut(&mut self.accounts).extend(entry.accounts);
         Arc::make_mut(&mut self.memos).extend(entry.memos);
         for (&hour, buffer) in &entry.buffers {
             Arc::make_mut(self.buffers.entry(hour).or_default()).absorb(buffer)?;
@@ -93,6 +97,7 @@ impl HeadState {
         self.inventory.store(tables)?;
         self.events.values().try_for_each(|row| row.put(tables))?;
         self.findings.values().try_for_each(|row| row.put(tables))?;
+        self.accounts.values().try_for_each(|row| row.put(tables))?;
         for (key, text) in self.memos.iter() {
             tables.put(Table::Memos, key.as_bytes(), &to_bytes(&MemoRow::new(text, meta.age.age_ms)))?;
         }
@@ -172,6 +177,10 @@ impl Head {
         *self.numbers.entry(key.clone()).or_insert(number)
     }
 
+    fn host_number(&mut self) -> u32 {
+        self.state.inventory.host_number().unwrap_or_else(|| self.inventory_mut().observe_host())
+    }
+
     /// Takes a record that is within bounds.
     pub fn record(&mut self, record: Record, age_ms: i64) {
         self.touch();
@@ -186,19 +195,17 @@ impl Head {
             Record::Samples(samples) if self.is_full => self.drop_record(samples.at, samples.values.len()),
             Record::Processes(list) if self.is_full => self.drop_record(list.at, 1),
             Record::Event(_, event) if self.is_full => self.drop_record(event.at, 0),
-            Record::Samples(Samples { gpu, at, interval_ms, mut values }) => {
-                let count = values.len();
-                values.retain(bounds::is_storable);
-                self.drops.rejected_samples += (count - values.len()) as u64;
-                let hour = (self.number(&gpu), hour_of(at.0));
-                if !values.is_empty() {
-                    self.write(hour, |buffer| {
-                        for &(metric, value) in &values {
-                            buffer.push(metric, Sample { at: at.0, interval: interval_ms, value });
-                        }
-                    });
-                }
+            Record::Host(samples) if self.is_full => self.drop_record(samples.at, samples.values.len()),
+            Record::Job(account) if self.is_full => self.drop_record(account.until, 0),
+            Record::Samples(samples) => {
+                let gpu = self.number(&samples.gpu);
+                self.add_samples(gpu, samples.at, samples.interval_ms, samples.values);
             }
+            Record::Host(samples) => {
+                let host = self.host_number();
+                self.add_samples(host, samples.at, samples.interval_ms, samples.values);
+            }
+            Record::Job(account) => self.add_account(Arc::new(AccountRow::new(account, age_ms))),
             Record::Processes(list) => {
                 let hour = (self.number(&list.gpu), hour_of(list.at.0));
                 self.write(hour, |buffer| buffer.push_list(list.at.0, list.interval_ms, &list.processes));
@@ -208,6 +215,22 @@ impl Head {
                 self.add_event(EventRow::new(gpu, event, age_ms));
             }
         }
+    }
+
+    fn add_samples(&mut self, subject: u32, at: Timestamp, interval: i64, mut values: Vec<(Metric, i64)>) {
+        let count = values.len();
+        values.retain(bounds::is_storable);
+        self.drops.rejected_samples += (count - values.len()) as u64;
+        if !values.is_empty() {
+            self.write((subject, hour_of(at.0)), |buffer| {
+                values.iter().for_each(|&(metric, value)| buffer.push(metric, Sample { at: at.0, interval, value }));
+            });
+        }
+    }
+
+    fn add_account(&mut self, row: Arc<AccountRow>) {
+        self.unflushed.accounts.insert(row.identity(), row.clone());
+        Arc::make_mut(&mut self.state.accounts).insert(row.identity(), row);
     }
 
     fn drop_record(&mut self, at: Timestamp, samples: usize) {
@@ -235,7 +258,14 @@ impl Head {
         let other = &earlier.state;
         self.drops = earlier.drops;
         other.memos.iter().for_each(|(key, text)| self.set_memo(key, text.clone()));
-        let number = |head: &mut Self, gpu: u32| Some(head.number(&other.inventory.key(gpu)?));
+        let number = |head: &mut Self, gpu: u32| {
+            let is_host = other.inventory.host_number() == Some(gpu);
+            Some(if is_host { head.host_number() } else { head.number(&other.inventory.key(gpu)?) })
+        };
+        for mut row in other.accounts.values().cloned() {
+            Arc::make_mut(&mut row).stored_at = age_ms;
+            self.add_account(row);
+        }
         for (&(gpu, hour), buffer) in &other.buffers {
             if let Some(gpu) = number(self, gpu) {
                 self.touch();
@@ -284,7 +314,7 @@ impl Head {
     /// What the journal lacks: the news since the last call, or `everything` for a journal that starts afresh.
     pub fn take_entry(&mut self, everything: bool) -> JournalEntry {
         let mut entry = std::mem::take(&mut self.unflushed);
-        let HeadState { inventory, buffers, events, findings, memos } = &self.state;
+        let HeadState { inventory, buffers, events, findings, accounts, memos } = &self.state;
         for (number, row) in inventory.rows() {
             let is_news = self.flushed_revisions.insert(number, row.revision) != Some(row.revision);
             // Imported ones are in the main file from the start, and may be thousands.
@@ -297,6 +327,7 @@ impl Head {
             entry.buffers = buffers.clone();
             entry.events = events.values().cloned().collect();
             entry.findings = FindingRows::clone(findings);
+            entry.accounts = AccountRows::clone(accounts);
             entry.memos = BTreeMap::clone(memos);
         }
         entry
@@ -322,6 +353,8 @@ impl Head {
             .retain(|key, row| row.is_ongoing() || sealed.events.get(key) != Some(row));
         Arc::make_mut(&mut self.state.findings)
             .retain(|id, row| !sealed.findings.get(id).is_some_and(|own| Arc::ptr_eq(own, row)));
+        Arc::make_mut(&mut self.state.accounts)
+            .retain(|key, row| !sealed.accounts.get(key).is_some_and(|own| Arc::ptr_eq(own, row)));
         self.sealed_changes = changes;
         self.is_full = self.size() > FULL_BYTES;
         self.unrecorded.take_if(|_| !self.is_full)
@@ -330,6 +363,6 @@ impl Head {
     /// About how much memory it takes.
     pub fn size(&self) -> usize {
         let buffers: usize = self.state.buffers.values().map(|buffer| buffer.size()).sum();
-        buffers + self.state.events.len() * 500 + self.state.findings.len() * 1000
+        buffers + (self.state.events.len() + self.state.accounts.len()) * 500 + self.state.findings.len() * 1000
     }
 }

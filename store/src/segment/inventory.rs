@@ -1,4 +1,5 @@
-//! Which GPUs the store knows, and which of them a source means.
+//! The subjects that the store knows, which are GPUs and this machine itself, and which of them a source means.
+//! Each has a number, by which all its rows are keyed.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,6 +7,7 @@ use std::sync::Arc;
 use gpulore_model::{GpuInfo, GpuKey, MigInfo};
 use serde::{Deserialize, Serialize};
 
+use crate::codec::extras::Extras;
 use crate::codec::to_bytes;
 use crate::error::Result;
 use crate::file::rows::{Table, WriteTables};
@@ -13,8 +15,11 @@ use crate::file::rows::{Table, WriteTables};
 /// The host of a GPU whose own is no longer known.
 const RECOVERED_HOST: &str = "recovered";
 
+const IS_HOST_TAG: u8 = 0;
+
+/// `E` is `()` in a journal of format 1, where the next row follows at once.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct GpuRow {
+pub(crate) struct GpuRow<E = Extras> {
     /// Counts its changes, so that a journal's older copy never replaces the main file's. At 0 it is only a number
     /// that is set aside for an import, and is neither shown nor stored.
     pub revision: u64,
@@ -32,6 +37,7 @@ pub(crate) struct GpuRow {
     cuda_version: Option<String>,
     mig_parent_uuid: Option<String>,
     mig_profile: Option<String>,
+    extras: E,
 }
 
 impl GpuRow {
@@ -52,12 +58,18 @@ impl GpuRow {
         GpuInfo { uuid, index, name, pci_bus_id, serial, driver_version, cuda_version, mig }
     }
 
+    /// Whether it stands for this machine, which has series of its own, rather than for a GPU.
+    pub fn is_host(&self) -> bool {
+        self.extras.get::<()>(IS_HOST_TAG).is_some()
+    }
+
     pub fn is_mig(&self) -> bool {
         self.mig_parent_uuid.is_some()
     }
 
     fn is_called(&self, id: &str) -> bool {
-        self.id.eq_ignore_ascii_case(id) || self.uuid.as_ref().is_some_and(|uuid| uuid.eq_ignore_ascii_case(id))
+        let has_uuid = self.uuid.as_ref().is_some_and(|uuid| uuid.eq_ignore_ascii_case(id));
+        (self.id.eq_ignore_ascii_case(id) || has_uuid) && !self.is_host()
     }
 
     fn learn(&mut self, info: &GpuInfo) {
@@ -78,7 +90,7 @@ impl GpuRow {
 
 /// `known`, with whatever `news` has.
 pub(crate) fn updated_info(known: GpuInfo, news: GpuInfo) -> GpuInfo {
-    let mut row = GpuRow::default();
+    let mut row: GpuRow = GpuRow::default();
     [known, news].iter().for_each(|info| row.learn(info));
     row.info()
 }
@@ -147,7 +159,11 @@ impl Inventory {
     /// For a sentence.
     pub fn label(&self, number: u32) -> String {
         let Some((row, host)) = self.rows.get(&number).zip(self.host(number)) else { return "an unknown GPU".into() };
-        let name = row.uuid.clone().or(row.index.map(|index| format!("GPU {index}"))).unwrap_or("the GPU".into());
+        let name = row
+            .uuid
+            .clone()
+            .or(row.index.map(|index| format!("GPU {index}")))
+            .unwrap_or(if row.is_host() { "the machine" } else { "the GPU" }.into());
         gpulore_model::text::inert(&format!("{name} on {host}"))
     }
 
@@ -156,7 +172,21 @@ impl Inventory {
     }
 
     pub fn has_local(&self) -> bool {
-        self.rows().any(|(_, row)| row.host.is_none())
+        self.rows().any(|(_, row)| row.host.is_none() && !row.is_host())
+    }
+
+    /// The number of this machine's own series, once it has had any.
+    pub fn host_number(&self) -> Option<u32> {
+        self.rows().find(|(_, row)| row.is_host()).map(|(number, _)| number)
+    }
+
+    pub fn observe_host(&mut self) -> u32 {
+        self.host_number().unwrap_or_else(|| {
+            let mut row: GpuRow = GpuRow { revision: 1, ..GpuRow::default() };
+            row.extras.set(IS_HOST_TAG, Some(()));
+            self.restore(self.next_number, row);
+            self.next_number - 1
+        })
     }
 
     /// This machine's own name and no name are the same host, for a GPU that a UUID identifies.

@@ -15,6 +15,7 @@ use crate::error::{Fault, Result, intact};
 use crate::file::carve::{CarvedEntry, carve};
 use crate::file::disk::{Disk, FileId, free_name, open_untouched};
 use crate::file::distrusting;
+use crate::segment::accounts::{AccountRow, AccountRows};
 use crate::segment::events::EventRow;
 use crate::segment::findings::{FindingRow, FindingRows};
 use crate::segment::inventory::GpuRow;
@@ -31,6 +32,8 @@ const MOST_ENTRIES: u64 = 10_000;
 const EVENTS_TAG: u8 = 0;
 const FINDINGS_TAG: u8 = 1;
 const CLOCK_TAG: u8 = 2;
+const GPUS_TAG: u8 = 3;
+const ACCOUNTS_TAG: u8 = 4;
 
 /// One flush.
 #[derive(Debug, Default)]
@@ -41,11 +44,12 @@ pub(crate) struct JournalEntry {
     pub buffers: Buffers,
     pub events: Vec<EventRow>,
     pub findings: FindingRows,
+    pub accounts: AccountRows,
     pub memos: BTreeMap<String, String>,
 }
 
-/// An entry's bytes. Format 2 has its events among the extras.
-type Stored = (u64, AgeMark, Vec<(u32, GpuRow)>, Buffers, Vec<EventRow<()>>, BTreeMap<String, String>, Extras);
+/// An entry's bytes. Format 2 has its GPUs and events among the extras.
+type Stored = (u64, AgeMark, Vec<(u32, GpuRow<()>)>, Buffers, Vec<EventRow<()>>, BTreeMap<String, String>, Extras);
 
 impl JournalEntry {
     pub fn is_empty(&self) -> bool {
@@ -53,6 +57,7 @@ impl JournalEntry {
             && self.buffers.is_empty()
             && self.events.is_empty()
             && self.findings.is_empty()
+            && self.accounts.is_empty()
             && self.memos.is_empty()
     }
 
@@ -61,8 +66,11 @@ impl JournalEntry {
         extras.set(EVENTS_TAG, Some(&self.events).filter(|events| !events.is_empty()));
         extras.set(FINDINGS_TAG, (!self.findings.is_empty()).then(|| self.findings.values().collect::<Vec<_>>()));
         extras.set(CLOCK_TAG, Some(&self.age.clock));
+        extras.set(GPUS_TAG, Some(&self.gpus).filter(|gpus| !gpus.is_empty()));
+        extras.set(ACCOUNTS_TAG, (!self.accounts.is_empty()).then(|| self.accounts.values().collect::<Vec<_>>()));
+        let no_gpus: &[(u32, GpuRow<()>)] = &[];
         let no_events: &[EventRow<()>] = &[];
-        let stored = (self.store_id, self.age.mark, &self.gpus, &self.buffers, no_events, &self.memos, extras);
+        let stored = (self.store_id, self.age.mark, no_gpus, &self.buffers, no_events, &self.memos, extras);
         let mut compressor = zstd::bulk::Compressor::new(1)?;
         compressor.include_checksum(true)?;
         Ok(compressor.compress(&to_bytes(&stored))?)
@@ -71,7 +79,13 @@ impl JournalEntry {
     fn decode(bytes: &[u8]) -> Result<Self> {
         let len = zstd::zstd_safe::get_frame_content_size(bytes).ok().flatten().filter(|&len| len < 1 << 30);
         let bytes = len.and_then(|len| zstd::bulk::decompress(bytes, len as usize).ok()).ok_or(Fault::Damaged)?;
-        let (store_id, mark, gpus, buffers, old_events, memos, extras): Stored = postcard::from_bytes(&bytes)?;
+        let (store_id, mark, old_gpus, buffers, old_events, memos, extras): Stored = postcard::from_bytes(&bytes)?;
+        let mut gpus: Vec<(u32, GpuRow)> = extras.get(GPUS_TAG).unwrap_or_default();
+        for row in old_gpus {
+            gpus.push(postcard::from_bytes(&to_bytes(&row))?);
+        }
+        let accounts: Vec<Arc<AccountRow>> = extras.get(ACCOUNTS_TAG).unwrap_or_default();
+        let accounts = accounts.into_iter().map(|row| (row.identity(), row)).collect();
         let mut events: Vec<EventRow> = extras.get(EVENTS_TAG).unwrap_or_default();
         for row in old_events {
             events.push(postcard::from_bytes(&to_bytes(&row))?);
@@ -79,7 +93,7 @@ impl JournalEntry {
         let findings: Vec<Arc<FindingRow>> = extras.get(FINDINGS_TAG).unwrap_or_default();
         let findings = findings.into_iter().map(|row| (row.id.clone(), row)).collect();
         let age = Age { mark, clock: extras.get(CLOCK_TAG).unwrap_or_default() };
-        Ok(Self { store_id, age, gpus, buffers, events, findings, memos })
+        Ok(Self { store_id, age, gpus, buffers, events, findings, accounts, memos })
     }
 }
 

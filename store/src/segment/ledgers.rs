@@ -1,35 +1,31 @@
-//! Stores each changed hour's ledger, from the samples that the same transaction has just written.
+//! Stores each changed hour's ledger, from the samples that the same transaction has just written, and then the
+//! digests of its day.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gpulore_model::Usage;
 use gpulore_model::time::HOUR_MS;
 
 use crate::codec::buffer::GpuHour;
 use crate::codec::extras::Extras;
-use crate::codec::owner::{Member, ProcessKey, encode_members};
-use crate::codec::presence::{Presence, StoredUsage, store_usage};
-use crate::codec::time::times_of;
+use crate::codec::owner::ProcessKey;
+use crate::codec::presence::{StoredUsage, load_usage, store_usage};
+use crate::codec::time::{day_of, times_of};
 use crate::codec::{Sample, minutes, to_bytes};
 use crate::error::{Result, intact};
 use crate::file::rows::{Table, WriteTables};
 use crate::file::slabs::{Packer, Parts, Stream};
+use crate::segment::digests::digest_day;
+use crate::segment::lines::{Line, StoredLines};
 use crate::segment::reader::{Reuse, Segments, process_counts};
-use crate::segment::schema::{LedgerRow, Part, listed_key, period_key};
+use crate::segment::schema::{LedgerRow, Part, period_key};
 use crate::segment::standing::{read_presences, read_shares};
 
 /// Hours that share a reader, and so the decoding of each one's neighbours. Few, since the reader keeps them all.
 const HOURS_AT_ONCE: usize = 4;
 /// How many of an hour's processes are kept apart from the others. A GPU has up to seven MIG instances.
 const LARGEST: usize = 8;
-
-/// One process in a ledger. It may have usage without presence, from a list that was read just before the hour.
-struct Line {
-    member: Member,
-    presence: Option<Presence>,
-    usage: Option<StoredUsage>,
-}
 
 struct Ledger {
     total: StoredUsage,
@@ -59,7 +55,9 @@ pub(crate) fn store(tables: &mut WriteTables, packer: &mut Packer, hours: &[GpuH
             tables.put(Table::Ledgers, &key, &to_bytes(&row))?;
         }
     }
-    Ok(())
+    packer.settle(tables)?;
+    let days: BTreeSet<_> = hours.iter().map(|&(gpu, hour)| (gpu, day_of(hour))).collect();
+    days.into_iter().try_for_each(|(gpu, day)| digest_day(tables, gpu, day))
 }
 
 /// `None` where there is nothing to store, or where the stored ledger knows more than the samples that are left.
@@ -75,7 +73,7 @@ fn work_out(segments: &Segments, (gpu, hour): GpuHour) -> Result<Option<Ledger>>
     }
     let mut rows = BTreeMap::<ProcessKey, Line>::new();
     for (member, presence) in read_presences(segments, gpu, &times_of(hour))? {
-        rows.insert(member.key, Line { member, presence: Some(presence.shifted(-hour * HOUR_MS)), usage: None });
+        rows.insert(member.key, Line { member, presence: Some(presence), usage: None });
     }
     // The sum of the rounded shares, so that every grouping adds up to the same.
     let nobody = store_usage(shares.nobody);
@@ -84,32 +82,17 @@ fn work_out(segments: &Segments, (gpu, hour): GpuHour) -> Result<Option<Ledger>>
         let usage = store_usage(usage);
         total =
             std::array::from_fn(|part| [total[part], usage[part]].into_iter().flatten().reduce(u64::saturating_add));
-        rows.entry(member.key).or_insert(Line { member, presence: None, usage: None }).usage = Some(usage);
+        rows.entry(member.key).or_insert(Line { member, presence: None, usage: None }).usage = Some(load_usage(usage));
     }
     let peak_mib = |row: &Line| row.presence?.peak_mib();
     let mut rows: Vec<_> = rows.into_values().collect();
     rows.sort_by_key(|row| Reverse(peak_mib(row)));
     let (largest, others) = rows.split_at(LARGEST.min(rows.len()));
-    let keys: Vec<_> =
-        others.iter().filter(|row| row.presence.is_some()).flat_map(|row| listed_key(row.member.key)).collect();
-    let mut processes = parts_of(largest);
-    processes.extend((!keys.is_empty()).then(|| (Part::OtherKeys.tag(), keys)));
-    let (others_peak_mib, others) = (others.first().and_then(peak_mib), parts_of(others));
+    let others_peak_mib = others.first().and_then(peak_mib);
+    let [processes, others] = [largest, others].map(|lines| StoredLines::new(lines, hour * HOUR_MS).into_parts());
     let curves = curves(segments, (gpu, hour))?;
     let curves = Vec::from_iter((!curves.is_empty()).then(|| (Part::Curves.tag(), to_bytes(&curves))));
     Ok(Some(Ledger { total, nobody, processes, others, others_peak_mib, curves }))
-}
-
-/// The members lie in the middle, since each list is read together with them.
-fn parts_of(rows: &[Line]) -> Parts {
-    if rows.is_empty() {
-        return Vec::new();
-    }
-    vec![
-        (Part::Shares.tag(), to_bytes(&rows.iter().map(|row| row.usage).collect::<Vec<_>>())),
-        (Part::Members.tag(), encode_members(rows.iter().map(|row| &row.member))),
-        (Part::Presences.tag(), to_bytes(&rows.iter().map(|row| row.presence).collect::<Vec<_>>())),
-    ]
 }
 
 /// The memory, by the minute, of each process that has enough samples.

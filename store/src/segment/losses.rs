@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use gpulore_model::time::HOUR_MS;
 use gpulore_model::{Cause, Event, EventKind, Metric, Severity, Timestamp};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::codec::buffer::GpuHour;
 use crate::segment::inventory::Inventory;
@@ -14,7 +14,7 @@ pub(crate) const MOST_NAMED: usize = 1000;
 const MOST_METRICS_NAMED: usize = 5;
 
 /// Something that was damaged beyond repair.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Loss {
     /// `None` where it is not known whose or when it was.

@@ -10,7 +10,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use gpulore_model::time::{DAY_MS, HOUR_MS};
-use gpulore_model::{GpuId, Metric, SeriesId};
+use gpulore_model::{Deadline, GpuId, Metric, SeriesId};
 
 use crate::codec::buffer::{Buffer, Buffers, GpuHour};
 use crate::codec::chunk::{Arrival, Chunk, Neighbours, Timeline};
@@ -47,6 +47,8 @@ pub(crate) struct Segments<'a> {
     /// How often damage has been passed over.
     faults: Cell<u64>,
     pub damage: RefCell<BTreeSet<Damage>>,
+    /// Checked before anything is loaded.
+    pub deadline: Deadline,
 }
 
 /// A stretch of hours in which something could not be read.
@@ -74,6 +76,7 @@ impl<'a> Segments<'a> {
             summaries,
             faults: Cell::default(),
             damage: RefCell::default(),
+            deadline: Deadline::NEVER,
         }
     }
 
@@ -122,6 +125,7 @@ impl<'a> Segments<'a> {
         if let Some(found) = self.cache.borrow().get(&key).and_then(|item| item.downcast_ref::<T>()) {
             return Ok(found.clone());
         }
+        self.deadline.check()?;
         let (item, bytes) = load()?;
         if reuse == Reuse::Again {
             self.cache.borrow_mut().insert(key, Box::new(item.clone()), bytes);

@@ -1,28 +1,31 @@
 //! Builds a sound store from a [`Salvage`]. A backup and a repair are both this.
 //!
 //! The first commit copies all that is readable, without decoding it. The second works out afresh, from the samples,
-//! the summaries and ledgers that were damaged or out of date. What neither can restore is named.
+//! the summaries and ledgers that were damaged or out of date, and all digests. What neither can restore is named.
 
 use std::collections::BTreeSet;
 
-use gpulore_model::time::HOUR_MS;
 use redb::Database;
 
 use crate::codec::buffer::GpuHour;
-use crate::codec::owner::{Member, decode_members};
 use crate::codec::presence::Presence;
+use crate::codec::time::day_of;
 use crate::error::{Fault, Result};
 use crate::file::database::{commit_to, read_tables};
 use crate::file::meta::Meta;
 use crate::file::rows::{Table, WriteTables};
 use crate::file::slabs::Packer;
+use crate::progress::Progress;
+use crate::segment::accounts::AccountRow;
 use crate::segment::copy::SegmentCopy;
+use crate::segment::digests::digest_day;
 use crate::segment::events::EventRow;
 use crate::segment::findings::FindingRow;
 use crate::segment::inventory::Inventory;
+use crate::segment::lines::{Halves, Line, ledger_lines};
 use crate::segment::losses::{Loss, describe_losses};
 use crate::segment::salvage::Salvage;
-use crate::segment::schema::{LedgerRow, Part, ProcessRow, period_key};
+use crate::segment::schema::{LedgerRow, ProcessRow, period_key};
 
 /// Fills the empty database `copy`, and adds the GPUs that it finds to `inventory`.
 pub(crate) fn rebuild(
@@ -52,15 +55,21 @@ pub(crate) fn rebuild(
         inventory.store(tables)?;
         segments.work_out_afresh(tables, &mut Packer::new(meta.commit), read_tables(copy)?.rows())?;
         if salvage.is_whole(Table::Processes) {
-            salvage.each_row(Table::Processes, |key, value| tables.put(Table::Processes, key, value))
+            salvage.each_row(Table::Processes, |key, value| tables.put(Table::Processes, key, value))?;
         } else {
-            segments.ledger_hours().try_for_each(|hour| index_processes(tables, hour))
+            segments.ledger_hours().try_for_each(|hour| index_processes(tables, hour))?;
         }
+        let days: BTreeSet<_> = segments.ledger_hours().map(|(gpu, hour)| (gpu, day_of(hour))).collect();
+        for (done, &(gpu, day)) in (0..).zip(&days) {
+            (salvage.progress)(Progress { step: "indexing", done, total: days.len() as u64 });
+            digest_day(tables, gpu, day)?;
+        }
+        Ok(())
     })?;
     Ok(describe_losses(&segments.lost, inventory).into_iter().chain(losses).collect())
 }
 
-/// Copies memos, events and findings. A search may turn up an older form of one under another key.
+/// Copies memos, events, findings and accounts. A search may turn up an older form of one under another key.
 fn copy_records(salvage: &Salvage, tables: &mut WriteTables) -> Result<Option<Loss>> {
     let mut short = BTreeSet::new();
     for (table, name) in [
@@ -68,6 +77,7 @@ fn copy_records(salvage: &Salvage, tables: &mut WriteTables) -> Result<Option<Lo
         (Table::Events, "events"),
         (Table::Episodes, "events"),
         (Table::Findings, "findings"),
+        (Table::Accounts, "accounts of jobs"),
     ] {
         let mut count = 0;
         salvage.each_row(table, |key, value| {
@@ -80,6 +90,7 @@ fn copy_records(salvage: &Salvage, tables: &mut WriteTables) -> Result<Option<Lo
                         FindingRow::get(tables.rows(), &row.id)?.is_none_or(|own| own.version() < row.version());
                     if is_newest { row.put(tables) } else { Ok(()) }
                 }
+                Table::Accounts => postcard::from_bytes::<AccountRow>(value)?.put_if_newer(tables),
                 _ => {
                     let row: EventRow = postcard::from_bytes(value)?;
                     let is_newest = EventRow::get(tables.rows(), key)?.is_none_or(|own| own.version() < row.version());
@@ -98,14 +109,10 @@ fn copy_records(salvage: &Salvage, tables: &mut WriteTables) -> Result<Option<Lo
 /// Enters the processes of an hour's ledger in the table of their lives.
 fn index_processes(tables: &mut WriteTables, (gpu, hour): GpuHour) -> Result<()> {
     let Some(ledger) = tables.rows().get::<LedgerRow>(Table::Ledgers, &period_key(gpu, hour))? else { return Ok(()) };
-    for bundle in [ledger.processes, ledger.others].iter().filter(|bundle| bundle.has(Part::Members.tag())) {
-        let members = decode_members(&bundle.read(tables.rows(), Part::Members.tag())?)?;
-        let presences: Vec<Option<Presence>> =
-            postcard::from_bytes(&bundle.read(tables.rows(), Part::Presences.tag())?)?;
-        for (Member { key, owner }, presence) in members.into_iter().zip(presences) {
-            if let Some(Presence { first_at, last_at, .. }) = presence.map(|own| own.shifted(hour * HOUR_MS)) {
-                ProcessRow { first_seen: first_at, last_seen: last_at, owner }.merge_into(tables, gpu, key)?;
-            }
+    for Line { member, presence, .. } in ledger_lines(tables.rows(), &ledger, hour, Halves::Presence)? {
+        if let Some(Presence { first_at, last_at, .. }) = presence {
+            ProcessRow { first_seen: first_at, last_seen: last_at, owner: member.owner }
+                .merge_into(tables, gpu, member.key)?;
         }
     }
     Ok(())

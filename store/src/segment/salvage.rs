@@ -21,6 +21,7 @@ use crate::file::rows::{ReadTables, Row, Rows, Table};
 use crate::file::slabs::{Bundle, SlabKey, Stream, as_slab};
 use crate::file::verified;
 use crate::progress::Progress;
+use crate::segment::accounts::AccountRow;
 use crate::segment::events::EventRow;
 use crate::segment::findings::FindingRow;
 use crate::segment::inventory::GpuRow;
@@ -176,7 +177,7 @@ fn exactly<T: Serialize + DeserializeOwned>(value: &[u8]) -> Option<T> {
     matches!(to_bytes(&decoded).strip_prefix(value)?, [] | [0]).then_some(decoded)
 }
 
-/// The table of a row that has passed its checksum, and the row's version. Process rows are not looked for, since the
+/// The table of a row that has passed its checksum, and the row's version. Process rows and digests are not looked for, since the
 /// ledgers have all that they say.
 fn recognize(key: &[u8], value: &[u8]) -> Option<(Table, Version)> {
     let meta = || {
@@ -201,7 +202,8 @@ fn recognize(key: &[u8], value: &[u8]) -> Option<(Table, Version)> {
         Some((row.table(), row.version()))
     };
     let finding = || Some((Table::Findings, exactly::<FindingRow>(value).filter(|row| row.key() == key)?.version()));
+    let account = || Some((Table::Accounts, exactly::<AccountRow>(value).filter(|row| row.key() == key)?.version()));
     let memo =
         || Some((Table::Memos, (exactly::<MemoRow>(value).filter(|_| str::from_utf8(key).is_ok())?.stored_at(), 0)));
-    meta().or_else(event).or_else(finding).or_else(gpu).or_else(period).or_else(memo)
+    meta().or_else(event).or_else(finding).or_else(account).or_else(gpu).or_else(period).or_else(memo)
 }

@@ -3,19 +3,19 @@
 //! No type from another crate is stored, so that nothing changes the format from afar.
 
 use gpulore_model::Metric;
+use gpulore_model::time::DAY_MS;
 use serde::{Deserialize, Serialize};
 
 use crate::codec::extras::Extras;
 use crate::codec::owner::{Owner, ProcessKey};
 use crate::codec::presence::StoredUsage;
 use crate::codec::summary::Span;
-use crate::codec::time::hour_bit;
+use crate::codec::time::{day_of, hour_bit, hour_of};
 use crate::codec::to_bytes;
 use crate::error::{Fault, Result};
 use crate::file::rows::{Table, WriteTables};
 use crate::file::slabs::{Bundle, HEADER_TAG};
-
-pub(crate) const LISTED_KEY_BYTES: usize = 12;
+use crate::segment::period::Period;
 
 /// A GPU's samples in one hour.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -74,9 +74,9 @@ pub(crate) struct DayHead {
 pub(crate) struct LedgerRow {
     pub total: StoredUsage,
     pub nobody: StoredUsage,
-    /// Those that held most memory, and the keys of the others.
+    /// Those that held most memory.
     pub processes: Bundle,
-    /// The other processes, which a search for the largest seldom has to read.
+    /// The other processes, which a question about one of the largest need not read.
     pub others: Bundle,
     pub others_peak_mib: Option<u32>,
     pub curves: Bundle,
@@ -136,7 +136,18 @@ impl ProcessRow {
         let key = process_key(gpu, process);
         let known = tables.rows().get_intact::<Self>(Table::Processes, &key)?;
         let life = known.iter().cloned().fold(self, |seen, known| known.join(seen));
-        if known.as_ref() == Some(&life) { Ok(()) } else { tables.put(Table::Processes, &key, &to_bytes(&life)) }
+        if known.as_ref() == Some(&life) {
+            return Ok(());
+        }
+        // A digest may have folded it, as one whose whole life lay in that hour or day.
+        if let Some(known) = known.filter(|known| known.first_seen / DAY_MS == known.last_seen / DAY_MS) {
+            let hour = hour_of(known.first_seen);
+            Period::Day(day_of(hour)).remove_digest(tables, gpu)?;
+            if hour == hour_of(known.last_seen) {
+                Period::Hour(hour).remove_digest(tables, gpu)?;
+            }
+        }
+        tables.put(Table::Processes, &key, &to_bytes(&life))
     }
 }
 
@@ -155,6 +166,7 @@ pub(crate) enum Part {
     Presences,
     Shares,
     Curves,
+    #[expect(dead_code, reason = "format 1 wrote it, and its number stays taken")]
     OtherKeys,
     Header = HEADER_TAG as isize >> 8,
     SpareTimeline,
@@ -192,14 +204,4 @@ pub(crate) fn parse_period_key(key: &[u8]) -> Result<(u32, i64)> {
 
 pub(crate) fn process_key(gpu: u32, (pid, incarnation): ProcessKey) -> [u8; 16] {
     (u128::from(gpu) << 96 | u128::from(pid) << 64 | u128::from(incarnation)).to_be_bytes()
-}
-
-/// Of a fixed width, so that counting processes takes no parsing.
-pub(crate) fn listed_key(key: ProcessKey) -> [u8; LISTED_KEY_BYTES] {
-    let [_, _, _, _, bytes @ ..] = process_key(0, key);
-    bytes
-}
-
-pub(crate) fn parse_listed_key([a, b, c, d, incarnation @ ..]: [u8; LISTED_KEY_BYTES]) -> ProcessKey {
-    (u32::from_be_bytes([a, b, c, d]), u64::from_be_bytes(incarnation))
 }

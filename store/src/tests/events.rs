@@ -91,3 +91,12 @@ fn an_event_that_is_recorded_again_takes_its_new_severity_and_action() {
         }
     }
 }
+
+#[test]
+fn kinds_and_severities_keep_the_numbers_that_they_are_stored_under() {
+    use EventKind::*;
+    let kinds =
+        [Xid, Throttle, Ecc, RowRemap, Link, GpuLost, GpuReturned, MigChanged, DriverChanged, Reboot, ClockStep, Gap];
+    assert!((0..).zip(kinds).all(|(number, kind)| kind as u8 == number));
+    assert_eq!([Severity::Info, Severity::Warning, Severity::Critical].map(|severity| severity as u8), [0, 1, 2]);
+}

@@ -72,12 +72,39 @@ fn record() -> Rig {
     rig
 }
 
+/// The same, and then all that format 2 adds: half of it sealed, and half in the journal.
+fn record_format_2() -> Rig {
+    let rig = record();
+    rig.import((0..120).map(|n| list(T0 - DAY_MS + n * MINUTE_MS, MINUTE_MS, &[(&process(n as u32 + 100, "eve"), 5)])));
+    for round in 0..2 {
+        rig.store.shared.seal(|_| false).unwrap();
+        rig.store.keep(findings::episode(&round.to_string(), 0, Some(round)));
+        let mut account = JobAccount::new(JobKey::new(JobKind::Run, "bs64", "1"), T0 + round);
+        account.end = Some(JobEnd::Exited { code: 3 });
+        rig.store.record(Record::Job(account));
+        let values = vec![(Metric::OF_HOSTS[0], round)];
+        rig.store.record(Record::Host(HostSamples { at: rig.clock.now() + round, interval_ms: 1, values }));
+        let event = Event::new(T0 + round, EventKind::Link, Severity::Warning, "down");
+        rig.store.record(Record::Event(None, Event { action: Some(Action::Inspect), ..event }));
+    }
+    rig.store.flush().unwrap();
+    rig
+}
+
 fn answers(rig: &Rig) -> Vec<String> {
     let (reader, all) = (rig.reader(), window(-DAY_MS, DAY_MS));
     let every_series: Vec<_> = Metric::OF_GPUS.iter().copied().map(series).collect();
     let steps = Steps { window: window(HOUR_MS, 4 * HOUR_MS), step_ms: 10 * MINUTE_MS };
     let records = reader.processes(&process_query(all)).unwrap().items;
+    let querier = rig.store.querier(&Hints::default(), &Deadline::NEVER).unwrap();
+    let of_host = SeriesRef::all([Subject::Host(HOST.into())], Metric::OF_HOSTS);
+    let jobs = JobQuery { gpus: vec![GpuId(0)], window: all, filter: ProcessFilter::default(), limit: 5 };
+    let mut accounts = querier.job_accounts(all).unwrap();
+    accounts.sort_by_key(|account| account.since);
+    let mut episodes = querier.episodes(&[GpuId(0)], all).unwrap();
+    episodes.sort_by_key(|episode| episode.ended_at);
     vec![
+        format!("{:?}", (querier.samples(&of_host, all), querier.jobs(&jobs), accounts, episodes)),
         format!("{:?}", rig.gpus()),
         format!("{:?}", reader.aggregates(&every_series, all, Detail::Percentiles)),
         format!("{:?}", reader.steps(&every_series, steps)),
@@ -92,7 +119,7 @@ fn answers(rig: &Rig) -> Vec<String> {
 
 #[test]
 fn the_committed_store_of_each_format_opens_and_answers_as_it_did() {
-    let fresh = record();
+    let fresh = record_format_2();
     if std::env::var_os("GPULORE_WRITE_FIXTURE").is_some() {
         for file in FILES {
             let bytes = zstd::bulk::compress(&fresh.disk.file(file).unwrap(), 19).unwrap();
@@ -100,7 +127,7 @@ fn the_committed_store_of_each_format_opens_and_answers_as_it_did() {
             std::fs::write(path(FORMAT_VERSION, file), bytes).unwrap();
         }
     }
-    for version in 1..=FORMAT_VERSION {
+    for (version, fresh) in [(1, record()), (FORMAT_VERSION, fresh)] {
         let read = |file| (file, zstd::decode_all(&std::fs::read(path(version, file)).unwrap()[..]).unwrap());
         let rig = Rig::on(MemoryDisk::holding(FILES.map(read)), fresh.clock.clone(), |_| {}).unwrap();
         assert_eq!(answers(&rig), answers(&fresh));
