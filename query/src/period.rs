@@ -97,12 +97,22 @@ pub(crate) struct Period {
     pub resolution_ms: i64,
     /// For each GPU, how much of the window it was observed for.
     pub observed_ms: Vec<i64>,
+    lead_detail: Detail,
 }
 
 impl Period {
     /// `lead` is a metric that the question reads anyway, which makes judging the coverage cheap.
     pub fn observe(context: &Context, scope: &Scope, lead: Metric) -> Result<Self, Error> {
+        Self::observe_in_detail(context, scope, lead, Detail::Mean)
+    }
+
+    /// The same for a question that reads `lead` in `detail`, so that a store reads it once for both.
+    pub fn observe_in_detail(context: &Context, scope: &Scope, lead: Metric, detail: Detail) -> Result<Self, Error> {
         let mut period = Self::select(context, scope, HOUR_MS)?;
+        // A fleet's details are read later, and for a few of its GPUs.
+        if context.capabilities.most_detailed_gpus.is_none() {
+            period.lead_detail = detail;
+        }
         period.measure(context, lead)?;
         Ok(period)
     }
@@ -117,7 +127,14 @@ impl Period {
         which.note_narrowing(context, &gpus, &inventory);
         let recorded = gpus.iter().filter_map(|gpu| gpu.recorded).reduce(Window::union);
         let window = asked.or(recorded).unwrap_or(Window::new(context.now - default_ms, context.now));
-        Ok(Self { observed_ms: vec![0; gpus.len()], gpus, inventory, window, resolution_ms: 0 })
+        Ok(Self {
+            observed_ms: vec![0; gpus.len()],
+            gpus,
+            inventory,
+            window,
+            resolution_ms: 0,
+            lead_detail: Detail::Mean,
+        })
     }
 
     /// Widens the window to what is stored, finds how much of it was observed, and notes what was not.
@@ -149,13 +166,13 @@ impl Period {
         let mut widened = false;
         (self.observed_ms, self.resolution_ms) = (vec![0; self.gpus.len()], 0);
         let others: Vec<Metric> = SIGNS_OF_LIFE.into_iter().filter(|&metric| metric != lead).collect();
-        for metrics in [&[lead][..], &others] {
+        for (metrics, detail) in [(&[lead][..], self.lead_detail), (&others, Detail::Mean)] {
             let places = self.observed_less_than(context, COMPLETE_COVERAGE);
             if places.is_empty() {
                 break;
             }
             let series = series_of(places.iter().map(|&place| &self.gpus[place]), metrics);
-            let found = querier.aggregates(&series, self.window, Detail::Mean)?;
+            let found = querier.aggregates(&series, self.window, detail)?;
             for (&place, found) in places.iter().zip(found.chunks(metrics.len())) {
                 // Lists are read less often, so they would paper over the short outages that readings show.
                 let signs = || found.iter().zip(metrics);

@@ -1,7 +1,7 @@
 //! The series that a list of metrics stands for: a GPU's metric on each selected GPU, and a host's on their hosts.
 
 use gpulore_model::text::inert;
-use gpulore_model::{Metric, SeriesRef, Subject, SubjectKind};
+use gpulore_model::{Detail, Metric, SeriesRef, Subject, SubjectKind};
 
 use crate::context::Context;
 use crate::error::Error;
@@ -27,10 +27,11 @@ pub(crate) struct Subjects<N> {
 }
 
 impl Selection {
-    pub fn observe(context: &Context, scope: &Scope, metrics: &[Metric]) -> Result<Self, Error> {
+    pub fn observe(context: &Context, scope: &Scope, metrics: &[Metric], detail: Detail) -> Result<Self, Error> {
         let (of_gpus, of_hosts): (Vec<Metric>, Vec<Metric>) =
             metrics.iter().partition(|metric| metric.subject() == SubjectKind::Gpu);
-        let mut period = Period::observe(context, scope, of_gpus.first().copied().unwrap_or(Metric::GpuUtilization))?;
+        let lead = of_gpus.first().copied().unwrap_or(Metric::GpuUtilization);
+        let mut period = Period::observe_in_detail(context, scope, lead, detail)?;
         let host_count = hosts_of(context, &period).len();
         let totals = keep_highest(context, &mut period, &of_gpus)?;
         let mut hosts = hosts_of(context, &period);

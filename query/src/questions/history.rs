@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use gpulore_model::time::{HOUR_MS, format_duration_ms, parse_duration_ms};
-use gpulore_model::{FlagTimes, Metric, Step, Steps, Timestamp};
+use gpulore_model::{Detail, FlagTimes, Metric, Step, Steps, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -133,7 +133,7 @@ impl Question for History {
     fn answer(context: &Context, Arguments { scope, metrics, points, step }: Arguments) -> Result<Answer, Error> {
         let metrics = metrics.unwrap_or(vec![Metric::GpuUtilization]);
         let step_ms = step.as_deref().map(parse_duration_ms).transpose().map_err(in_argument("step"))?;
-        let Selection { period, totals, gpus, hosts } = Selection::observe(context, &scope, &metrics)?;
+        let Selection { period, totals, gpus, hosts } = Selection::observe(context, &scope, &metrics, Detail::Mean)?;
         let steps = match step_ms {
             Some(step_ms) => steps_of_length(context, &period, step_ms)?,
             None => Steps::round(period.window, points.unwrap_or(60) as usize, period.shortest_step_ms()),

@@ -71,7 +71,8 @@ impl Question for Stats {
 
     fn answer(context: &Context, Arguments { scope, metrics }: Arguments) -> Result<Answer, Error> {
         let metrics = metrics.unwrap_or(DEFAULT_METRICS.into());
-        let Selection { period, totals, gpus, hosts } = Selection::observe(context, &scope, &metrics)?;
+        let Selection { period, totals, gpus, hosts } =
+            Selection::observe(context, &scope, &metrics, Detail::Percentiles)?;
         let has_samples = |found: &[Aggregate]| found.iter().map(|found| found.samples > 0).collect::<Vec<_>>();
         let of_gpus = energy::aggregates(context, &period, &gpus.metrics, Detail::Percentiles)?;
         period.note_absent_metrics(context, &gpus.metrics, &has_samples(&of_gpus));
