@@ -8,6 +8,7 @@ mod body;
 mod client;
 mod connections;
 mod control;
+mod extent;
 mod guard;
 mod listen;
 mod openapi;

@@ -18,6 +18,7 @@ use gpulore_query::{Entry, Error, Fitness, Requirements, registry};
 use serde::Deserialize;
 
 use crate::connections::Connection;
+use crate::extent::Extent;
 use crate::guard::{self, Gate, Guard};
 use crate::problem::Problem;
 use crate::queue::Queue;
@@ -76,14 +77,16 @@ async fn ask(state: Arc<ServerState>, question: &'static Entry, connection: Conn
     let (head, body) = request.into_parts();
     let body = state.bodies.read(body).await?;
     let service = state.service.clone();
+    let queue = state.queue_for_question(question, &Extent::of_request(head.uri.query(), &body));
     let answer = move |deadline| service.ask(question, &wire::call_of(&head, &body, deadline)?);
-    Ok(json(run(state.queue_for_question(question), &connection, answer).await?))
+    Ok(json(run(queue, &connection, answer).await?))
 }
 
 async fn mcp(state: State, Extension(connection): Extension<Connection>, request: Request) -> Reply {
     let (mut head, body) = request.into_parts();
     let body = state.bodies.read(body).await?;
-    let queue = tool_named_in(&body).map_or(&state.quick_calls, |question| state.queue_for_question(question));
+    let queue = tool_named_in(&body)
+        .map_or(&state.quick_calls, |(question, extent)| state.queue_for_question(question, &extent));
     let _busy = connection.busy();
     let turn = Arc::new(queue.enter(connection.peer).await?);
     // The tool keeps the request's extensions, so that hanging up does not free the turn while it still runs.
@@ -91,7 +94,7 @@ async fn mcp(state: State, Extension(connection): Extension<Connection>, request
     Ok((state.mcp)(Request::from_parts(head, body)).await.map(Body::new))
 }
 
-fn tool_named_in(message: &[u8]) -> Option<&'static Entry> {
+fn tool_named_in(message: &[u8]) -> Option<(&'static Entry, Extent)> {
     #[derive(Deserialize)]
     struct Message {
         params: Params,
@@ -99,8 +102,10 @@ fn tool_named_in(message: &[u8]) -> Option<&'static Entry> {
     #[derive(Deserialize)]
     struct Params {
         name: String,
+        arguments: Option<Extent>,
     }
-    Entry::find(&serde_json::from_slice::<Message>(message).ok()?.params.name)
+    let Params { name, arguments } = serde_json::from_slice::<Message>(message).ok()?.params;
+    Some((Entry::find(&name)?, arguments.unwrap_or_default()))
 }
 
 async fn exposition(state: State, Extension(connection): Extension<Connection>) -> Reply {

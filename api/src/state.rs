@@ -7,6 +7,7 @@ use gpulore_model::Deadline;
 use gpulore_query::{Call, Entry};
 
 use crate::body::BodyReader;
+use crate::extent::Extent;
 use crate::operation::Operation;
 use crate::queue::{Limits, Queue};
 use crate::service::{McpHandler, Service};
@@ -19,6 +20,8 @@ pub(crate) struct ServerState {
     pub scrapes: Queue,
     /// Live questions, and whatever else reads no window of history.
     pub quick_calls: Queue,
+    /// Questions about a short window, which would else wait a hundred times as long as they run.
+    brief_questions: Queue,
     historical_questions: Queue,
     exports: Queue,
     checks: Queue,
@@ -42,6 +45,7 @@ impl ServerState {
             probes: Queue::new(Limits { running: 4, waiting: 128, longest_wait: Deadline::LONGEST_QUESTION }),
             scrapes: calls(3, 128),
             quick_calls: calls(3, 256),
+            brief_questions: calls(3, 256),
             historical_questions: calls(4, 256),
             exports: operations(4),
             checks: operations(2),
@@ -52,10 +56,14 @@ impl ServerState {
         }
     }
 
-    pub fn queue_for_question(&self, question: &Entry) -> &Queue {
+    pub fn queue_for_question(&self, question: &Entry, extent: &Extent) -> &Queue {
         let arguments = question.input_schema().get("properties");
         let is_historical = arguments.is_some_and(|arguments| arguments.get("window").is_some());
-        if is_historical { &self.historical_questions } else { &self.quick_calls }
+        match (is_historical, extent.is_brief()) {
+            (false, _) => &self.quick_calls,
+            (true, true) => &self.brief_questions,
+            (true, false) => &self.historical_questions,
+        }
     }
 
     pub fn queue_for_operation(&self, operation: Operation, call: &Call) -> &Queue {
