@@ -141,7 +141,9 @@ async def apply_load(node: Node, seconds: int, busy: Tally, watched: Tally) -> f
     finally:
         flood.cancel()
         for process in unread:
-            process.kill()
+            # An export that waited too long for its turn has ended.
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()
             await process.communicate()
 
 
