@@ -118,8 +118,14 @@ pub fn read(context: &Context, gpus: &[GpuId], window: Window) -> Result<Vec<(Su
                 }
             };
             let what = xid.map_or(kind.title().into(), |xid| format!("XID {xid}"));
+            let process = pid.map(|_| describe(&row.labels));
+            // As on the node, the runs of one program are episodes of one trouble.
+            let variant = match process.as_ref().filter(|_| xid.is_none() && !hardware) {
+                Some(process) => format!("{host} {:?}", [&process.user, &process.name, &process.script]),
+                None => format!("{host} {id}"),
+            };
             let episode = Episode {
-                variant: format!("{host} {id}"),
+                variant,
                 id,
                 gpu: subject.gpu(),
                 kind,
@@ -128,7 +134,7 @@ pub fn read(context: &Context, gpus: &[GpuId], window: Window) -> Result<Vec<(Su
                 severity,
                 action: action.unwrap_or(Action::presumed(hardware && active, severity)),
                 hardware,
-                process: pid.map(|_| describe(&row.labels)),
+                process,
                 tells_of_processes: false,
                 summary: inert(&format!("{what}: {place}{}.", if active { "" } else { ", no longer active" })),
                 evidence: evidence.remove(&series).unwrap_or_default(),
