@@ -9,6 +9,7 @@ use gpulore_model::{Clock, DriverState, Gpu, GpuKey, Health, Live, Memos, ReadEr
 
 use crate::context::Context;
 use crate::events::accept_links;
+use crate::host::Host;
 use crate::kernel_log::KernelLog;
 use crate::nvml::NvmlDriver;
 use crate::outlet::Outlet;
@@ -64,7 +65,10 @@ impl Collector {
         // First, since it accounts for the time since the last collector stopped.
         let watchdog = Polled::start(Watchdog::new(context.clone(), tracker.clone()));
         poll::start(NvmlDriver::new(context.clone()), context.clone(), tracker.clone(), resolver.clone());
-        let sources = vec![Polled::start(KernelLog::new(context.clone(), tracker.clone()))];
+        let sources = vec![
+            Polled::start(KernelLog::new(context.clone(), tracker.clone())),
+            Polled::start(Host::new(context.clone())),
+        ];
         Arc::new(Self {
             context,
             tracker,

@@ -11,6 +11,7 @@ mod compat;
 mod context;
 mod driver;
 mod events;
+mod host;
 mod kernel_log;
 mod nvml;
 mod outlet;

@@ -88,6 +88,21 @@ fn every_question_prints_a_table() {
 }
 
 #[test]
+fn a_hosts_metric_is_stored_asked_for_and_scraped() {
+    let node = Node::serving("");
+    let stats = || node.ask("stats?metrics=host_memory_used_mib");
+    let used_mib =
+        eventually("the host's memory", || stats()["hosts"][0]["metrics"]["host_memory_used_mib"]["max"].as_f64());
+    assert!(used_mib > 0.0 && stats()["gpus"] == json!([]));
+    let both = node.ask("history?metrics=host_memory_used_mib,power_draw_watts");
+    assert_eq!(column(&both["series"], "metric"), json!(["power_draw_watts"]));
+    assert_eq!(both["hosts"][0]["host"], both["series"][0]["host"]);
+    assert!(both["hosts"][0]["max"].as_array().unwrap().iter().any(Value::is_number), "{both}");
+    assert!(node.get("/metrics").1.contains("\ngpulore_host_memory_usage_bytes{host_name="));
+    assert_eq!(node.run(&["export", "--metrics", "host_cpu_percent"]).code, Some(2));
+}
+
+#[test]
 fn local_times_are_read_in_the_clients_zone_and_an_ambiguous_one_is_refused() {
     let mut node = Node::serving("");
     assert_eq!(node.ask("peak?end=2026-03-01+14:05")["end"], "2026-03-01T14:05:00Z");
