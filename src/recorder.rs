@@ -12,7 +12,7 @@ use gpulore_collector::Collector;
 use gpulore_demo::Demo;
 use gpulore_fleet::{Fleet, FleetSettings};
 use gpulore_model::text::quoted;
-use gpulore_model::{Access, Gpu, Health, History, Live, ReadError, Snapshot, SystemClock, Window};
+use gpulore_model::{Access, Deadline, Gpu, Health, Hints, History, Live, ReadError, Snapshot, SystemClock};
 use gpulore_otlp::{Exporter, Exposition, Sources};
 use gpulore_query::{Answerer, Call, Engine, Entry, Error, ErrorKind, Evaluator, Recording, Tools};
 use gpulore_store::{Loss, Mode, Options, Store};
@@ -239,7 +239,7 @@ impl Recorder {
 }
 
 fn inventory(history: &dyn History) -> Result<Vec<Gpu>, ReadError> {
-    history.reader()?.inventory(Window::ALL)
+    history.querier(&Hints::default(), &Deadline::NEVER)?.gpus()
 }
 
 /// Starts what `role` calls for, and makes it the engine's present.
@@ -248,7 +248,7 @@ fn start_source(settings: &Settings, role: Role, store: &Arc<Store>, engine: &mu
     let clock = engine.clock.clone();
     if settings.source.demo {
         let mut import = store.import()?.backfill();
-        let recorded_until = store.reader()?.extent()?.newest_sample_at;
+        let recorded_until = store.querier(&Hints::default(), &Deadline::NEVER)?.extent()?.newest_sample_at;
         Demo::backfill(recorded_until, clock.now(), &mut |record| import.add(record).map_err(std::io::Error::other))?;
         import.publish()?;
         let demo = Demo::start(recording.host_name(), recording.interval_ms, store.clone(), clock);

@@ -1,12 +1,12 @@
 //! Where the past is kept: in a store, or in a fleet's backend.
 
-use crate::compat::{self, Reader};
-use crate::{Deadline, Hints, Querier, ReadError};
+use crate::{Deadline, Hints, Querier, ReadError, compat};
 
 /// Implement `querier`. Each of it and `reader` is by default made of the other.
 pub trait History: Send + Sync {
     /// Opens the history for one question. Keep it briefly: it may cache what it reads, and hold a snapshot open.
     /// Its reads stop with [`ReadError::Interrupted`] once `deadline` has passed.
+    #[allow(deprecated)]
     fn querier(&self, hints: &Hints, deadline: &Deadline) -> Result<Box<dyn Querier + '_>, ReadError> {
         Ok(compat::querier_of(self.reader()?, hints, deadline))
     }
@@ -15,7 +15,9 @@ pub trait History: Send + Sync {
         Capabilities::default()
     }
 
-    fn reader(&self) -> Result<Box<dyn Reader + '_>, ReadError> {
+    #[deprecated(note = "use `querier`")]
+    #[allow(deprecated)]
+    fn reader(&self) -> Result<Box<dyn compat::Reader + '_>, ReadError> {
         Ok(compat::reader_of(self.querier(&compat::hints(), &Deadline::NEVER)?))
     }
 }

@@ -33,6 +33,7 @@ pub use access::Access;
 pub use catalogue::Metric;
 pub use cause::{Action, Cause};
 pub use clock::{Clock, ManualClock, SystemClock};
+#[allow(deprecated)]
 pub use compat::{Finding, Focus, Foremost, Reader, SeriesId};
 pub use deadline::{Caller, Deadline, Interrupted};
 pub use error::ReadError;

@@ -13,6 +13,7 @@ pub struct SeriesId {
     pub metric: Metric,
 }
 
+#[deprecated(note = "use `Querier`, or the trait of one of its roles")]
 pub trait Reader {
     fn extent(&self) -> Result<Extent, ReadError>;
 
@@ -94,6 +95,7 @@ pub trait Reader {
 
 /// The part of a fleet that a question is about. The default is all of it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[deprecated(note = "use `Hints` and `PresentQuery`")]
 pub struct Focus {
     pub host: Option<String>,
     /// With `uuid`, the GPUs whose present values are needed.

@@ -1,4 +1,6 @@
 //! The store's guarantees, on a disk in memory and a clock that moves when told to.
+// Most of these read through the released `Reader`, which so stays tested.
+#![allow(deprecated)]
 
 mod clock;
 mod codecs;
