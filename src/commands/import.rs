@@ -11,6 +11,7 @@ use gpulore_query::{Arguments, Call, Transport};
 use gpulore_store::ImportReport;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+use super::common::{connect, print};
 use crate::audit::as_inert_json;
 use crate::cli::ImportArguments;
 use crate::import_stream::Sender;
@@ -26,17 +27,17 @@ pub fn run(settings: &Settings, arguments: ImportArguments, as_json: bool) -> an
         let (input, bytes) = open(path).with_context(|| format!("cannot read {}", path.display()))?;
         log.read(&path.to_string_lossy(), progress(bytes, "reading")?.wrap_read(input))?;
     }
-    let connection = super::connect(settings, Role::Change)?;
+    let connection = connect(settings, Role::Change)?;
     let (report, samples) = store(&connection, log)?;
     if as_json {
-        return super::print(&(as_inert_json(&import_report::json(&report, samples)?) + "\n"));
+        return print(&(as_inert_json(&import_report::json(&report, samples)?) + "\n"));
     }
-    super::print(&import_report::text(&report, samples))?;
+    print(&import_report::text(&report, samples))?;
     if io::stdout().is_terminal() {
         let summary = import_summary::text(&report, |question, call| connection.backend().ask(question, call));
-        super::print(&summary.unwrap_or_default())?;
+        print(&summary.unwrap_or_default())?;
     }
-    super::print(&import_report::next_steps(&report, settings.source.data_dir.as_deref()))
+    print(&import_report::next_steps(&report, settings.source.data_dir.as_deref()))
 }
 
 /// A file, and its length if it has one.

@@ -12,7 +12,7 @@ mod serve;
 use gpulore_query::Error;
 use tracing::Level;
 
-use self::common::{connect, print};
+use self::common::print;
 use crate::cli::{self, Invocation, Recorder, Task};
 use crate::logging;
 use crate::settings::Settings;
