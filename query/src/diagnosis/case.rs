@@ -52,7 +52,7 @@ impl Case<'_> {
         text::inert(&self.gpu.label())
     }
 
-    /// One slot of a tracked metric.
+    /// One slot of a metric in `gather`'s `TRACKED`. Any other gives `None` here: screen it, then use `read_track`.
     pub fn at(&self, metric: Metric, slot: usize) -> Option<Step> {
         *self.tracks.get(&metric)?.get(slot)?
     }

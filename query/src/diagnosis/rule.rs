@@ -48,7 +48,7 @@ pub struct Spec {
     pub hardware: bool,
     /// The rule needs a value of at least one metric from each list.
     pub needs: &'static [&'static [Metric]],
-    /// With less recorded time, it is too early to tell.
+    /// With less recorded time, it is too early to tell. That makes a note; `judge` checks durations itself.
     pub shortest_ms: i64,
     /// The advice once an episode that needed an operator has ended.
     pub afterwards: &'static str,
