@@ -25,7 +25,7 @@ const FAILED: i32 = 1;
 const WRONG_USAGE: i32 = 2;
 
 fn main() {
-    system::share_heaps_between_threads();
+    system::bound_heaps();
     let invocation = cli::parse();
     #[expect(
         deprecated,

@@ -6,12 +6,13 @@ use std::io;
 use std::os::fd::AsFd;
 
 /// glibc gives each thread a heap of its own, up to eight for each core, and each keeps what its largest question took.
-/// With two, memory follows what runs at once.
-pub fn share_heaps_between_threads() {
-    // The call only sets a number.
+/// With two, and with large buffers kept out of them, memory follows what runs at once.
+pub fn bound_heaps() {
+    // The calls only set numbers.
     #[cfg(target_env = "gnu")]
     unsafe {
-        libc::mallopt(libc::M_ARENA_MAX, 2)
+        libc::mallopt(libc::M_ARENA_MAX, 2);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
     };
 }
 

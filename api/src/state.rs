@@ -46,7 +46,7 @@ impl ServerState {
             scrapes: calls(3, 128),
             quick_calls: calls(3, 256),
             brief_questions: calls(3, 256),
-            historical_questions: calls(4, 256),
+            historical_questions: calls(3, 256),
             exports: operations(4),
             checks: operations(2),
             imports: operations(2),
