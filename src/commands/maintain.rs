@@ -14,8 +14,8 @@ use gpulore_model::text::inert;
 use gpulore_model::time::format_duration_ms;
 use gpulore_model::{Clock, SystemClock};
 use gpulore_query::{Arguments, Call, Transport};
+use gpulore_store::{CheckReport, Loss};
 use rustix::fs::{AtFlags, CWD};
-use serde_json::Value;
 
 use super::common::{connect, print};
 use crate::owner::{Connection, PATIENCE, Remote};
@@ -70,9 +70,8 @@ fn perform(
 }
 
 /// A line for each of a list of losses.
-pub fn loss_lines(losses: &Value) -> Vec<String> {
-    let messages = losses.as_array().into_iter().flatten().filter_map(|loss| loss["message"].as_str());
-    messages.map(|message| format!("lost: {}", inert(message))).collect()
+pub fn loss_lines(losses: &[Loss]) -> Vec<String> {
+    losses.iter().map(|loss| format!("lost: {}", inert(&loss.message))).collect()
 }
 
 fn argument(name: &str, value: impl ToString) -> Arguments {
@@ -115,7 +114,7 @@ fn copy_store(settings: &Settings, output: &mut dyn Write) -> anyhow::Result<()>
     call(&connection, Operation::Backup, id.clone(), output)?;
     let mut json = Vec::new();
     call(&connection, Operation::Check, id, &mut json)?;
-    let lines = loss_lines(&serde_json::from_slice(&json)?);
+    let lines = loss_lines(&serde_json::from_slice::<Vec<Loss>>(&json)?);
     let _ =
         io::stderr().write_all(lines.iter().map(|line| format!("gpulore: {line}\n")).collect::<String>().as_bytes());
     Ok(output.flush()?)
@@ -163,13 +162,12 @@ pub fn backup(settings: &Settings, path: &Path) -> anyhow::Result<()> {
 pub fn check(settings: &Settings, as_json: bool) -> anyhow::Result<()> {
     let mut json = Vec::new();
     perform(settings, Operation::Check, Arguments::new(), &mut json)?;
-    let report: Value = serde_json::from_slice(&json)?;
-    let damaged: Vec<_> =
-        report["damaged"].as_array().into_iter().flatten().filter_map(Value::as_str).map(inert).collect();
+    let report: CheckReport = serde_json::from_slice(&json)?;
+    let damaged: Vec<_> = report.damaged.iter().map(|what| inert(what)).collect();
     if as_json {
-        print(&format!("{report}\n"))?;
+        print(&(serde_json::to_string(&report)? + "\n"))?;
     } else if damaged.is_empty() {
-        print(&format!("The store is sound: {} chunks were checked.\n", report["chunks"]))?;
+        print(&format!("The store is sound: {} chunks were checked.\n", report.chunks))?;
     } else {
         print(&damaged.iter().map(|what| format!("damaged: {what}\n")).collect::<String>())?;
     }

@@ -7,9 +7,8 @@ use anyhow::{bail, ensure};
 use gpulore_api::{Controller, Operation};
 use gpulore_model::text::inert;
 use gpulore_query::{Arguments, Call, Transport};
-use gpulore_store::{Progress, Store};
+use gpulore_store::{Progress, RepairReport, Store};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use serde_json::Value;
 
 use super::common::print;
 use crate::audit::as_inert_json;
@@ -24,22 +23,22 @@ pub fn run(settings: &Settings, as_json: bool) -> anyhow::Result<()> {
     let report = repair(settings, &bar)?;
     drop(bar);
     if as_json {
-        return print(&(as_inert_json(&report.to_string()) + "\n"));
+        return print(&(as_inert_json(&serde_json::to_string(&report)?) + "\n"));
     }
-    let lost = super::maintain::loss_lines(&report["lost"]);
-    let outcome = match report["kept_as"].as_str() {
+    let lost = super::maintain::loss_lines(&report.lost);
+    let outcome = match &report.kept_as {
         None if lost.is_empty() => "The store is sound, and was left as it is.".into(),
         None => "All that was readable in the journal is now in the store.".into(),
         Some(path) => format!(
             "The store is sound again{}. The original is kept as {}; remove it once you have no more use for it.",
             if lost.is_empty() { ", and nothing was lost" } else { "" },
-            inert(path)
+            inert(&path.to_string_lossy())
         ),
     };
     print(&lost.into_iter().chain([outcome]).map(|line| line + "\n").collect::<String>())
 }
 
-fn repair(settings: &Settings, bar: &ProgressBar) -> anyhow::Result<Value> {
+fn repair(settings: &Settings, bar: &ProgressBar) -> anyhow::Result<RepairReport> {
     let place = Place::of(&settings.source)?;
     let deadline = Instant::now() + PATIENCE;
     let _lock = loop {
@@ -70,5 +69,5 @@ fn repair(settings: &Settings, bar: &ProgressBar) -> anyhow::Result<Value> {
     let store = Store::open_to_repair(&place.dir, store_options(settings, Role::Change), &show)?;
     let report = store.repair(&show)?;
     store.close()?;
-    Ok(serde_json::to_value(report)?)
+    Ok(report)
 }
