@@ -302,6 +302,10 @@ impl<T: ReadableTable<Bytes, Bytes>> Rows for Tables<T> {
         distrusting(|| {
             let mut cursor = table.lower_bound(from)?;
             let before = cursor.peek_prev()?.map(|(key, value)| Row::verify(key.value(), value.value()));
+            // A page whose count of rows is damaged to 0 would pass for an empty table.
+            if before.is_none() && cursor.peek_next()?.is_none() && table.len()? > 0 {
+                return Err(Fault::Damaged);
+            }
             while let Some((key, value)) = cursor.next()? {
                 if !more(Row::verify(key.value(), value.value())) {
                     break;
