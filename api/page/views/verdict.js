@@ -38,7 +38,8 @@ function row(context, finding) {
         "div.more-detail",
         {},
         h("p", {}, action && action !== "none" && h("b.action", {}, `${words(action)}. `), advice),
-        episodes.length > 1 && h("p.episodes", {}, `The latest of ${counted(episodes.length, "episode")} in this window.`),
+        episodes.length > 1 &&
+          h("p.episodes", {}, `The latest of ${counted(episodes.length, "episode")} in this window.`),
         h("dl.evidence", {}, numbers),
         h("a.button", { href: momentLink(finding, since, ended_at) }, `Show from ${time(since)}`),
       ),
