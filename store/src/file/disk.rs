@@ -183,9 +183,7 @@ impl StorageBackend for Untouched {
     fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
         let changes = self.changes.read();
         let end = offset.saturating_add(out.len() as u64);
-        if end > changes.len {
-            return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
-        }
+        // A damaged page number can point past the end. That reads as zeros: after an error redb would read no more.
         let (real, beyond) = out.split_at_mut(end.min(changes.file_len).saturating_sub(offset) as usize);
         read_past_bad_sectors(&*self.file, offset.min(changes.file_len), real)?;
         beyond.fill(0);
