@@ -1,0 +1,1 @@
+//! gpulore's terminal view.
