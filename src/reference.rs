@@ -1,4 +1,4 @@
-//! Keeps `docs/reference.md` equal to what the registry, the catalogue and the flags say.
+//! Keeps `docs/reference/tools.md` equal to what the registry, the catalogue and the flags say.
 
 use std::fmt::Write;
 
@@ -99,7 +99,7 @@ fn commands(page: &mut String) -> std::fmt::Result {
 fn the_reference_is_current() {
     let mut page = INTRODUCTION.to_owned();
     [questions, metrics, commands].iter().try_for_each(|section| section(&mut page)).unwrap();
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/reference.md");
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/reference/tools.md");
     if std::env::var_os("UPDATE_DOCS").is_some() {
         std::fs::write(path, &page).unwrap();
     }

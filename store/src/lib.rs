@@ -2,7 +2,7 @@
 //!
 //! Records go into the head, in memory, where readers see them at once, and into a journal at each flush. A finished
 //! hour is sealed into the main file as one compressed chunk per series, with summaries by the minute, hour and day,
-//! so that a question decodes only the edges of its window. docs/format.md describes the files.
+//! so that a question decodes only the edges of its window. docs/internals/format.md describes the files.
 //!
 //! Each layer uses only those before it: `codec` (samples and their bytes), `file` (redb), `segment` (a GPU's hours),
 //! `query` (reads over windows), and the modules beside this one, which run an open store.

@@ -198,7 +198,7 @@ fn every_simulated_point_says_so() {
 
 #[test]
 fn the_docs_list_every_exported_name() {
-    let docs = include_str!("../../../docs/export.md");
+    let docs = include_str!("../../../docs/reference/export.md");
     let of_metrics = Metric::ALL.iter().flat_map(|&metric| [Some(Instrument::of(metric)), Instrument::max_of(metric)]);
     for instrument in of_metrics.flatten().chain(INSTRUMENTS.iter().copied()) {
         let row = format!("`{}` | `{}", instrument.name, instrument.prometheus_name());

@@ -1,4 +1,4 @@
-//! The rows of the main file, and their keys. docs/format.md describes them, and changes with them.
+//! The rows of the main file, and their keys. docs/internals/format.md describes them, and changes with them.
 //!
 //! No type from another crate is stored, so that nothing changes the format from afar.
 
