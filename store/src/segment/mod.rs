@@ -6,6 +6,7 @@ pub(crate) mod cache;
 pub(crate) mod charges;
 pub(crate) mod copy;
 pub(crate) mod digests;
+pub(crate) mod encoding;
 pub(crate) mod events;
 pub(crate) mod expiry;
 pub(crate) mod findings;

@@ -4,7 +4,6 @@
 //! timeline every chunk of the hour would be lost, so a small one has a spare at the far end.
 
 use std::collections::BTreeMap;
-use std::rc::Rc;
 
 use gpulore_model::Metric;
 use serde::{Deserialize, Serialize};
@@ -43,7 +42,7 @@ impl HourHeader {
 #[derive(Default)]
 pub(crate) struct RawParts {
     timelines: Vec<Vec<u8>>,
-    encoded: Vec<(Rc<Timeline>, u8)>,
+    encoded: Vec<(Timeline, u8)>,
     parts: BTreeMap<u16, Vec<u8>>,
 }
 
@@ -65,10 +64,10 @@ impl RawParts {
     pub fn add(&mut self, metric: Metric, chunk: &Chunk) {
         // Few series have a timeline of their own, and each one that is kept here may be large.
         const REMEMBERED: usize = 4;
-        let known = self.encoded.iter().find(|(times, _)| *times == chunk.times).map(|(_, number)| *number);
+        let known = self.encoded.iter().find(|(times, _)| *times == *chunk.times).map(|(_, number)| *number);
         let number = known.unwrap_or_else(|| self.number(chunk.times.encode()));
         if known.is_none() && self.encoded.len() < REMEMBERED {
-            self.encoded.push((chunk.times.clone(), number));
+            self.encoded.push((Timeline::clone(&chunk.times), number));
         }
         self.parts.insert(Part::Values.of(metric), [&[number][..], &integers::encode(&chunk.values)].concat());
     }

@@ -4,6 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::thread;
 
 use gpulore_model::time::{DAY_MS, HOUR_MS};
 use gpulore_model::{GpuId, Metric, SeriesId};
@@ -16,11 +17,12 @@ use crate::codec::hourly::Hourly;
 use crate::codec::lists::Lists;
 use crate::codec::summary::{Span, Summary};
 use crate::codec::time::{HOURS_PER_DAY, day_of, hour_bit, hours_of_day};
-use crate::codec::{five_minutes, minutes, to_bytes};
-use crate::error::{Result, intact};
+use crate::codec::to_bytes;
+use crate::error::{Fault, Result, intact};
 use crate::file::meta::Meta;
 use crate::file::rows::{Rows, Table, WriteTables};
 use crate::file::slabs::{Packer, Stream};
+use crate::segment::encoding::{DayParts, Encoding, HourParts, NewHour, summarize};
 use crate::segment::ledgers;
 use crate::segment::raw::{HourHeader, RawParts};
 use crate::segment::reader::{Reuse, Segments, process_counts, series_of};
@@ -90,16 +92,32 @@ pub(crate) fn store_hours(
         let (gpu, day, before) = (of_one_day[0].0, day_of(of_one_day[0].1), Segments::new(before, BTreeMap::new()));
         let mut sealer =
             Sealer { tables, packer: &mut packer, before: &before, gpu, stored_at: meta.age.age_ms, origin };
-        let (mut summaries, mut touched) = (DayParts::new(), 0);
-        for &(_, hour) in of_one_day {
-            // Without its samples, there is no telling which are new.
-            if !before.is_expired((gpu, hour))?
-                && let Some(new) = sealer.store_hour(hour, &load((gpu, hour))?, &mut summaries)?
-            {
-                (added, touched) = (added + new, touched | hour_bit(hour));
-                changed.extend((hour - 1..=hour + 1).filter(|&hour| hour >= 0).map(|hour| (gpu, hour)));
+        let mut summaries = DayParts::new();
+        let mut touched = 0;
+        thread::scope(|scope| {
+            let mut encoding = Encoding::new(scope);
+            let mut hours = of_one_day.iter();
+            loop {
+                let next = hours.next();
+                // Without its samples, there is no telling which are new.
+                if let Some(&(_, hour)) = next
+                    && !before.is_expired((gpu, hour))?
+                {
+                    encoding.begin(sealer.join_hour(hour, &load((gpu, hour))?)?)?;
+                }
+                while let Some(new) = encoding.take(next.is_none()) {
+                    if !new.raw.is_empty() {
+                        added += new.added;
+                        touched |= hour_bit(new.hour);
+                        changed.extend((new.hour - 1..=new.hour + 1).filter(|&hour| hour >= 0).map(|hour| (gpu, hour)));
+                        sealer.store_hour(new, &mut summaries)?;
+                    }
+                }
+                if next.is_none() {
+                    return Ok::<_, Fault>(());
+                }
             }
-        }
+        })?;
         if touched != 0 {
             sealer.store_day(day, touched, summaries)?;
         }
@@ -108,26 +126,6 @@ pub(crate) fn store_hours(
     ledgers::store(tables, &mut packer, &changed.into_iter().collect::<Vec<_>>())?;
     packer.settle(tables)?;
     Ok(added)
-}
-
-/// By metric and hour of the day.
-type DayParts = BTreeMap<u8, BTreeMap<u8, HourParts>>;
-
-/// An hour's summary, histogram, five-minute rollups and format 1's minutes. All but the first may be empty.
-type HourParts = [Vec<u8>; 4];
-
-fn summarize(parts: &mut DayParts, metric: Metric, hour: i64, chunk: &Chunk) {
-    let Some(summary) = Summary::of(chunk, 0..chunk.len(), metric) else { return };
-    let mut bytes = [summary.encode(hour * HOUR_MS, metric.is_counter()), Vec::new(), Vec::new(), Vec::new()];
-    if !metric.is_counter() && summary.min < summary.max {
-        let mut histogram = Histogram::default();
-        histogram.add_chunk(chunk, &summary);
-        bytes[1] = histogram.encode();
-    }
-    if chunk.len() >= minutes::WORTHWHILE_SAMPLES {
-        bytes[2] = five_minutes::encode(hour * HOUR_MS, chunk).unwrap_or_default();
-    }
-    parts.entry(metric.id()).or_default().insert((hour % HOURS_PER_DAY) as u8, bytes);
 }
 
 struct Sealer<'a, 't> {
@@ -141,25 +139,30 @@ struct Sealer<'a, 't> {
 
 /// What is damaged counts as absent throughout, so that it cannot keep new samples out.
 impl Sealer<'_, '_> {
-    /// Returns how many values were new, or `None` if nothing was. A list's values are its rows.
-    fn store_hour(&mut self, hour: i64, buffers: &[Arc<Buffer>], summaries: &mut DayParts) -> Result<Option<u64>> {
-        let arrival = if self.origin == Origin::Recording { Arrival::Live } else { Arrival::AnyOrder };
-        let mut chunks = RawParts::default();
-        let mut added = 0;
+    /// The hour's series that have new values. A list's values are its rows.
+    fn join_hour(&mut self, hour: i64, buffers: &[Arc<Buffer>]) -> Result<NewHour> {
+        let is_recording = self.origin == Origin::Recording;
+        let arrival = if is_recording { Arrival::Live } else { Arrival::AnyOrder };
+        let mut new = NewHour::new(hour);
         for metric in buffers.iter().flat_map(|buffer| buffer.metrics()).collect::<BTreeSet<_>>() {
             let joined = match metric {
-                Metric::ProcessCount => self.join_lists(hour, buffers, arrival, &mut chunks)?,
+                Metric::ProcessCount => self.join_lists(hour, buffers, arrival, &mut new.raw)?,
                 _ => self.join_chunk(metric, hour, buffers, arrival)?,
             };
-            if let Some((chunk, new)) = joined {
-                added += new;
-                chunks.add(metric, &chunk);
-                summarize(summaries, metric, hour, &chunk);
+            if let Some((chunk, added)) = joined {
+                new.add(metric, chunk, added);
+            }
+            // A recorder has time, and keeps to one core and one series in memory.
+            if is_recording || new.is_heavy() {
+                new.encode();
             }
         }
-        if chunks.is_empty() {
-            return Ok(None);
-        }
+        Ok(new)
+    }
+
+    fn store_hour(&mut self, new: NewHour, day: &mut DayParts) -> Result<()> {
+        let NewHour { hour, raw: mut chunks, summaries, .. } = new;
+        summaries.into_iter().for_each(|(metric, parts)| day.entry(metric).or_default().extend(parts));
         let mut stored_at = self.stored_at;
         let mut is_imported = self.origin == Origin::Import;
         if let Some(old) = intact(self.before.hour_row((self.gpu, hour)))?.flatten() {
@@ -177,8 +180,7 @@ impl Sealer<'_, '_> {
         }
         let mut extras = Extras::default();
         extras.set(HourRow::IMPORTED_TAG, is_imported.then_some(()));
-        chunks.store(self.tables, self.packer, HourHeader { gpu: self.gpu, hour, stored_at, extras })?;
-        Ok(Some(added))
+        chunks.store(self.tables, self.packer, HourHeader { gpu: self.gpu, hour, stored_at, extras })
     }
 
     fn join_chunk(
