@@ -73,6 +73,11 @@ impl LogImport {
 
     /// Hands on every GPU, and then all that was read, oldest first.
     pub fn finish(self, emit: &mut dyn FnMut(Record) -> io::Result<()>) -> Result<LogReport, LogError> {
+        self.finish_borrowed(&mut |record| emit(record.clone()))
+    }
+
+    /// As [`Self::finish`], and quicker where the records need not be kept.
+    pub fn finish_borrowed(self, emit: &mut dyn FnMut(&Record) -> io::Result<()>) -> Result<LogReport, LogError> {
         self.staging.hand_on(&mut |record| emit(record).map_err(LogError::Emit))
     }
 }

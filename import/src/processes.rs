@@ -19,7 +19,7 @@ const MISSED_ROUNDS: u32 = 2;
 const SILENT_INTERVALS: i64 = 10;
 const LEAST_SILENCE_MS: i64 = 5 * SECOND_MS;
 
-pub type Emit<'a> = &'a mut dyn FnMut(Record) -> Result<(), LogError>;
+pub type Emit<'a> = &'a mut dyn FnMut(&Record) -> Result<(), LogError>;
 
 struct Round {
     at: Timestamp,
@@ -103,7 +103,7 @@ impl<'a> ProcessLists<'a> {
             for (gpu, processes) in lists {
                 self.running[gpu].retain(|_, running| running.missed_rounds < MISSED_ROUNDS);
                 let gpu = self.gpus.all()[gpu].key.clone();
-                emit(Record::Processes(ProcessList { gpu, at, interval_ms, processes }))?;
+                emit(&Record::Processes(ProcessList { gpu, at, interval_ms, processes }))?;
             }
         }
         Ok(())

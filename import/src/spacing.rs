@@ -125,7 +125,7 @@ impl Intervals {
                     spacings.add(row.at - last);
                 }
             };
-            if let Some(process) = row.process().filter(|_| row.kind == Kind::Process) {
+            if let Some(process) = row.process() {
                 count(
                     Series::Processes,
                     last_times.insert((row.file, row.gpu, Series::Processes, process.key()), row.at),

@@ -14,7 +14,7 @@ use gpulore_model::{Metric, Timestamp};
 use serde::{Deserialize, Serialize};
 
 /// How much is sorted in memory at a time.
-const RUN_BYTES: usize = if cfg!(test) { 1 << 10 } else { 4 << 20 };
+const RUN_BYTES: usize = if cfg!(any(test, feature = "small-buffers")) { 1 << 10 } else { 4 << 20 };
 /// How much is read back at a time, over all runs, and at least from each.
 const READ_BYTES: usize = 256 << 10;
 const LEAST_READ_BYTES: usize = 4 << 10;
@@ -66,28 +66,32 @@ impl<'a> Row<'a> {
         })
     }
 
-    pub fn values(&self) -> Vec<(Metric, i64)> {
+    pub fn values(&self) -> impl Iterator<Item = (Metric, i64)> + use<'a> {
         static BY_ID: LazyLock<[Option<Metric>; 256]> =
             LazyLock::new(|| std::array::from_fn(|id| Metric::from_id(id as u8)));
-        let mut values = Vec::with_capacity(self.body.len() / 2);
+        let by_id = &*BY_ID;
         let mut rest = self.body;
-        while let Ok(((id, value), after)) = postcard::take_from_bytes::<(u8, i64)>(rest) {
-            values.extend(BY_ID[usize::from(id)].map(|metric| (metric, value)));
-            rest = after;
-        }
-        values
+        std::iter::from_fn(move || {
+            let (&[id, length], after) = rest.split_first_chunk()?;
+            let bytes;
+            (bytes, rest) = after.split_at_checked(length.into())?;
+            Some((by_id[usize::from(id)]?, bytes.iter().rfold(0, |value, byte| value << 8 | i64::from(*byte))))
+        })
     }
 
     /// `None` unless it is of that kind.
     pub fn process(&self) -> Option<ProcessRow> {
-        postcard::from_bytes(self.body).ok().filter(|_| self.kind == Kind::Process)
+        (self.kind == Kind::Process).then(|| postcard::from_bytes(self.body).ok())?
     }
 }
 
+/// Each as its metric, the number of bytes that its value needs, and those.
 pub fn encode_values<'a>(values: impl Iterator<Item = &'a (Metric, i64)>, body: &mut Vec<u8>) {
-    let mut buffer = [0; 11];
     for (metric, value) in values {
-        body.extend_from_slice(postcard::to_slice(&(metric.id(), *value), &mut buffer).unwrap_or_default());
+        let spare = value.leading_zeros() as usize / 8;
+        body.extend_from_slice(&[metric.id(), 8 - spare as u8]);
+        body.extend_from_slice(&value.to_le_bytes());
+        body.truncate(body.len() - spare);
     }
 }
 
@@ -152,6 +156,7 @@ impl Spool {
     }
 
     fn write_run(&mut self) -> io::Result<()> {
+        let was_in_order = self.index.is_sorted_by_key(|(at, _)| *at);
         self.index.sort_by_key(|(at, _)| *at);
         let (Some(&(oldest, _)), Some(&(newest, _))) = (self.index.first(), self.index.last()) else { return Ok(()) };
         let file = match &mut self.file {
@@ -159,9 +164,14 @@ impl Spool {
             absent => absent.insert(tempfile::tempfile()?),
         };
         let mut writer = BufWriter::with_capacity(READ_BYTES, file);
-        for (_, place) in self.index.drain(..) {
-            writer.write_all(&self.pending[place.start as usize..place.end as usize])?;
+        if was_in_order {
+            writer.write_all(&self.pending)?;
+        } else {
+            for (_, place) in &self.index {
+                writer.write_all(&self.pending[place.start as usize..place.end as usize])?;
+            }
         }
+        self.index.clear();
         writer.flush()?;
         let start = self.runs.last().map_or(0, |run| run.end);
         let end = start + self.pending.len() as u64;

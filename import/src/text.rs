@@ -1,4 +1,4 @@
-//! A file's bytes as lines: decompressed, decoded, and without colour codes.
+//! A file's bytes as lines: decompressed, decoded, and without colour codes or no-break spaces.
 //!
 //! The first lines, the head, stay in memory so that the shape can be told from them. A shape that must see the whole
 //! file before it can read it has it copied to a temporary file on the way.
@@ -12,7 +12,10 @@ use crate::error::LogError;
 
 pub const MAX_LINE_BYTES: usize = 1 << 20;
 const MAX_DECOMPRESSED_BYTES: u64 = 64 << 30;
-const CHUNK_BYTES: usize = if cfg!(test) { 4 << 10 } else { 256 << 10 };
+/// Small enough for the allocator to use the same memory again, and not ask the kernel for each.
+const CHUNK_BYTES: usize = if cfg!(any(test, feature = "small-buffers")) { 4 << 10 } else { 96 << 10 };
+/// What a browser, a chat or a word processor puts in place of a space.
+const NO_BREAK_SPACES: [char; 3] = ['\u{a0}', '\u{2007}', '\u{202f}'];
 
 #[derive(Clone, Copy)]
 pub struct Line<'a> {
@@ -76,6 +79,11 @@ impl<'a> Text<'a> {
         self.pass(None, visit)
     }
 
+    /// The next whole lines below the head, for a shape that shares them out.
+    pub fn next_below_head(&mut self) -> Result<Option<String>, LogError> {
+        (!self.at_end).then(|| self.next_chunk()).transpose()
+    }
+
     /// Every line, in a way that leaves them to be read again.
     pub fn preview(&mut self, visit: Visit) -> Result<(), LogError> {
         let mut copy = tempfile::tempfile().map_err(LogError::Spool)?;
@@ -132,6 +140,7 @@ impl<'a> Text<'a> {
             self.rest = bytes.split_off(memchr::memrchr2(b'\n', b'\r', searched).map_or(0, |end| end + 1));
         }
         let text = String::from_utf8(bytes).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into());
+        let text = if text.is_ascii() { text } else { text.replace(NO_BREAK_SPACES, " ") };
         if memchr::memchr(0x1b, text.as_bytes()).is_none() {
             return Ok(text);
         }
@@ -154,7 +163,7 @@ fn without_codes(line: &str) -> Cow<'_, str> {
 }
 
 /// A line ends in any of `\n`, `\r\n` and `\r`.
-fn lines(mut text: &str, mut number: u64) -> impl Iterator<Item = Line<'_>> {
+pub fn lines(mut text: &str, mut number: u64) -> impl Iterator<Item = Line<'_>> {
     std::iter::from_fn(move || {
         if text.is_empty() {
             return None;

@@ -67,7 +67,7 @@ fn store(connection: &Connection, log: LogImport) -> anyhow::Result<(LogReport, 
     let mut reply = Vec::new();
     let sending = std::thread::spawn(move || {
         let mut sender = Sender::new(pipe)?;
-        let report = log.finish(&mut |record| sender.send(&record))?;
+        let report = log.finish_borrowed(&mut |record| sender.send(record))?;
         sender.finish()?;
         anyhow::Ok(report)
     });

@@ -18,7 +18,7 @@ use shape::Shape;
 
 const SHAPES: [&dyn Shape; 5] =
     [&table::Table, &monitor::Monitor::Devices, &monitor::Monitor::Processes, &gpustat::Gpustat, &csv::Csv];
-const HEAD_BYTES: usize = if cfg!(test) { 8 << 10 } else { 1 << 20 };
+const HEAD_BYTES: usize = if cfg!(any(test, feature = "small-buffers")) { 8 << 10 } else { 1 << 20 };
 /// How far down the first row may be, below other programs' output.
 const MAX_HEAD_BYTES: usize = 16 << 20;
 

@@ -26,19 +26,35 @@ pub fn each_line(
     intake: &mut Intake,
     mut take: impl FnMut(Line, &mut Intake) -> Result<(), LogError>,
 ) -> Result<(), LogError> {
-    let mut bytes_without_a_row = 0;
-    text.read(&mut |line| {
+    let mut progress = Progress::default();
+    text.read(&mut |line| progress.take(line, intake, |intake| take(line, intake)))
+}
+
+/// Refuses a file in which the rows have stopped for good.
+#[derive(Default)]
+pub struct Progress {
+    bytes_without_a_row: usize,
+}
+
+impl Progress {
+    /// Calls `take` unless the line is blank.
+    pub fn take(
+        &mut self,
+        line: Line,
+        intake: &mut Intake,
+        take: impl FnOnce(&mut Intake) -> Result<(), LogError>,
+    ) -> Result<(), LogError> {
         let rows = intake.rows;
         if !line.text.trim_ascii().is_empty() {
-            take(line, intake)?;
+            take(intake)?;
         }
-        bytes_without_a_row = if intake.rows == rows { bytes_without_a_row + line.text.len() + 1 } else { 0 };
-        if bytes_without_a_row > MAX_BYTES_WITHOUT_A_ROW {
+        self.bytes_without_a_row = if intake.rows == rows { self.bytes_without_a_row + line.text.len() + 1 } else { 0 };
+        if self.bytes_without_a_row > MAX_BYTES_WITHOUT_A_ROW {
             let why = format!("it has no row in the {} MiB before line {}", MAX_BYTES_WITHOUT_A_ROW >> 20, line.number);
             return Err(intake.refused(why));
         }
         Ok(())
-    })
+    }
 }
 
 /// Counts the head's dates, and lets them settle the order of day and month.

@@ -151,6 +151,7 @@ fn every_shape_reads_the_same_when_it_is_saved_again_or_compressed() {
             [0xfeff].into_iter().chain(clean.replace('\n', "\r\n").encode_utf16()).flat_map(u16::to_le_bytes).collect(),
             format!("My night's run\n\n{}", clean.replace('\n', "\n\n")).into_bytes(),
             clean.lines().flat_map(|line| format!("\x1b[1;32m{line}\x1b[m\n").into_bytes()).collect(),
+            clean.replace(' ', "\u{a0}").into_bytes(),
             gzip.finish().unwrap(),
             zstd::encode_all(clean.as_bytes(), 1).unwrap(),
         ];
@@ -249,4 +250,32 @@ fn times_are_read_as_date_writes_them_and_day_numbers_are_named() {
     assert_eq!(log.report.start, parse_stamp("2026-06-10T10:00:00.250Z").ok());
     assert_eq!(log.report.ignored_columns, ["power.min_limit"]);
     assert!(refusal("time,gpu_util\n46183.5,7\n46183.5001,9\n").contains("spreadsheet's number of a day"));
+}
+
+#[test]
+fn columns_that_do_not_fit_the_file_are_answered_with_what_it_has() {
+    let body = rows(0..3);
+    let refusal = |columns| import_with(named(columns, None), &[body.as_bytes()]).unwrap_err();
+    assert!(
+        refusal("-,index,utilization.gpu,power.draw").contains("skips column 1 of logs/night.csv, which has its times")
+    );
+    assert!(refusal("index,utilization.gpu,power.draw").contains("4 cells for 3 columns"));
+    let headed = import_with(named("index,utilization.gpu", None), &[format!("{HEADER}{body}").as_bytes()]).unwrap();
+    assert!(headed.report.notes[0].contains("that header was used instead"));
+}
+
+#[test]
+fn a_letter_alone_is_no_unit() {
+    let log = import(&format!("time,gpu_util,b,c\n{},5,40,50\n", stamp(0)));
+    assert_eq!(log.report.ignored_columns, ["b", "c"]);
+}
+
+#[test]
+fn rows_that_workers_parse_ahead_follow_a_change_of_header_and_keep_their_line_numbers() {
+    let swapped = "timestamp, index, power.draw [W], utilization.gpu [%]\n";
+    let later: String = (1000..2000).map(|second| format!("{}, 0, 77, 7\n", stamp(second * 1000))).collect();
+    let log = import(&format!("{HEADER}{}{swapped}{later}{HEADER}{}5 W\n", rows(0..1000), rows(2000..2500)));
+    let expected: Vec<_> = (0..2500).map(|second| if second / 1000 == 1 { 7 } else { second % 100 }).collect();
+    assert_eq!(log.values("0", Metric::GpuUtilization), expected);
+    assert_eq!(log.report.skipped.iter().map(|row| row.line).collect::<Vec<_>>(), [2504]);
 }

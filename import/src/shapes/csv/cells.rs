@@ -103,7 +103,7 @@ fn written_in_any_way(cell: &str) -> Option<Written<'_>> {
         (1..=3).contains(&first.len()) && !first.starts_with('0') && groups.all(|group| group.len() == 3)
     };
     let is_digits = |text: &str| text.bytes().all(|byte| byte.is_ascii_digit());
-    const SPACES: [char; 5] = [' ', '\u{a0}', '\u{202f}', '\'', '’'];
+    const SPACES: [char; 3] = [' ', '\'', '’'];
     let (whole, fraction, mark) =
         match text.rfind(['.', ',']).map(|at| (&text[..at], text.as_bytes()[at], &text[at + 1..])) {
             None => (text, "", Mark::None),
@@ -191,6 +191,9 @@ pub fn flag(cell: &str) -> Option<bool> {
 
 /// An index or a PID, which may be written as `3.0`, `GPU 3` or `cuda:3`.
 pub fn whole_number(cell: &str) -> Result<Option<u32>, Unreadable> {
+    if let [digit @ b'0'..=b'9'] = cell.as_bytes() {
+        return Ok(Some((digit - b'0').into()));
+    }
     let Some(cell) = text(cell) else { return Ok(None) };
     let (label, digits) = cell.split_at(cell.find(|c: char| c.is_ascii_digit()).ok_or(Unreadable)?);
     let label = label.trim_end_matches([' ', ':', '_', '#']);

@@ -3,7 +3,7 @@
 //! `names` guesses each column's meaning from its heading. What a heading leaves open, such as a unit or which column
 //! has the time, `survey` and `settle` take from the values before any row is read. `rhythm` then finds how the rows
 //! are dated and whose they are, where no column says so, and `rounds` places them. `walk` cuts the lines into cells
-//! for each of these passes.
+//! for each of these passes, and `workers` shares the last one among threads.
 
 mod cells;
 mod layout;
@@ -15,8 +15,9 @@ mod row;
 mod settle;
 mod survey;
 mod walk;
+mod workers;
 
-use super::shape::{Shape, each_line};
+use super::shape::Shape;
 use crate::error::LogError;
 use crate::intake::Intake;
 use crate::options::LogOptions;
@@ -60,12 +61,22 @@ impl Shape for Csv {
                 Ok(())
             })?;
         }
+        if let Some((named, first)) = named.as_ref().zip(survey.walker.layouts.first())
+            && !survey.walker.layouts.iter().any(|known| known.layout == *named)
+        {
+            intake.note(format!(
+                "--columns names {} columns, and the header of {} has {}, so that header was used instead.",
+                named.columns.len(),
+                intake.name,
+                first.layout.columns.len()
+            ));
+        }
         intake.timeline.date_order = intake.timeline.date_order.or(survey.date_order.order());
         let layouts =
             settle::all(survey, intake.options).map_err(|why| intake.refused(format!("it is a CSV, and {why}")))?;
         let plan = rhythm::plan(text, &mut Walker::with_layouts(named.clone(), layouts.clone()), intake)?;
         let mut reader = Reader::new(Walker::with_layouts(named, layouts), plan);
-        each_line(text, intake, |line, intake| reader.take(line, intake))?;
+        workers::read(text, &mut reader, intake)?;
         reader.finish(intake)
     }
 }

@@ -210,7 +210,9 @@ pub struct Words(Vec<Word>);
 
 impl Words {
     pub fn of(heading: &str) -> Self {
-        if heading.len() > MAX_HEADING_BYTES {
+        // Alone, such a letter is more likely a spreadsheet's name for a column than a unit.
+        let is_a_letter = ["b", "c", "f", "w"].iter().any(|letter| heading.trim().eq_ignore_ascii_case(letter));
+        if heading.len() > MAX_HEADING_BYTES || is_a_letter {
             return Self(vec![Word::Unknown]);
         }
         let mut text = heading.replace('%', " pct ").replace('℃', " c ");

@@ -1,30 +1,28 @@
 //! The last pass over a CSV, which hands its rows to the intake and says what became of each column.
 
-use std::collections::HashMap;
-
+use foldhash::HashMap;
 use gpulore_model::Metric;
 use gpulore_model::text::bounded;
-use smallvec::SmallVec;
 
 use super::layout::{Column, Layout};
 use super::names::Role;
 use super::rhythm::Plan;
 use super::rounds::{Placed, Placement, Rounds};
-use super::row::{self, Row};
+use super::row::{self, Reading, Row};
 use super::survey::Rows;
-use super::walk::{Item, Walker};
+use super::walk::{Item, PlainRows, Walker};
 use super::{cells, settle};
 use crate::error::LogError;
 use crate::gpus::{GpuCells, MAX_GPUS};
 use crate::intake::{Intake, Moment};
-use crate::spool::Kind;
+use crate::spool::{Kind, ProcessRow};
 use crate::stamp::Stamp;
 use crate::text::Line;
 
 /// So many rows may be in rounds of the wrong size, or a tenth of all.
 const FEW_UNSURE: u64 = 10;
 
-type Values = SmallVec<[(Metric, i64); 12]>;
+type Values = Vec<(Metric, i64)>;
 
 /// A row whose GPU is known only by its place in a round.
 struct Unplaced {
@@ -61,6 +59,8 @@ struct RowTaker {
     lost_place: Option<u64>,
     /// The UUID last seen at each index.
     uuids: HashMap<u32, String>,
+    /// Those of the present row.
+    values: Values,
 }
 
 impl Reader {
@@ -73,7 +73,8 @@ impl Reader {
             date: None,
             unsure: 0,
             lost_place: None,
-            uuids: HashMap::new(),
+            uuids: HashMap::default(),
+            values: Values::new(),
         };
         Self { walker, rows }
     }
@@ -95,6 +96,27 @@ impl Reader {
             self.rows.tallies.push(Tally::new(&known.layout));
         }
         Ok(())
+    }
+
+    pub fn plain_rows(&self) -> Option<PlainRows> {
+        self.walker.plain_rows()
+    }
+
+    /// As [`Self::take`], for a line that `plain` has parsed.
+    pub fn take_parsed(
+        &mut self,
+        line: Line,
+        plain: &PlainRows,
+        row: &Row,
+        intake: &mut Intake,
+    ) -> Result<(), LogError> {
+        match self.walker.layout_of(plain) {
+            Some((position, layout)) if line.ended && !self.rows.has_continuations => {
+                self.rows.tallies[position].is_cut_short(layout, line, row.last_cell);
+                self.rows.take_row(line.number, position, layout, row, intake)
+            }
+            _ => self.take(line, intake),
+        }
     }
 
     pub fn finish(mut self, intake: &mut Intake) -> Result<(), LogError> {
@@ -119,8 +141,8 @@ impl Tally {
     }
 
     /// A file that stops inside its last cell has all its cells, but that one ends unlike the ones above it.
-    fn is_cut_short(&mut self, layout: &Layout, line: Line, cells: &[&str]) -> bool {
-        let (Some(column), Some(cell)) = (layout.columns.last(), cells.last()) else { return false };
+    fn is_cut_short(&mut self, layout: &Layout, line: Line, cell: &str) -> bool {
+        let Some(column) = layout.columns.last() else { return false };
         if layout.is_export || column.role.metric().is_none() && column.role != Role::Stamp {
             self.usual_ending = Some(None);
             return false;
@@ -149,10 +171,10 @@ impl RowTaker {
                     self.end_block(false, intake)?;
                 }
                 match row::parse(layout, cells) {
-                    Ok(_) if self.tallies[position].is_cut_short(layout, line, cells) => {
+                    Ok(row) if self.tallies[position].is_cut_short(layout, line, row.last_cell) => {
                         "the file ends in the middle of it".into()
                     }
-                    Ok(row) => return self.take_row(line.number, position, layout, row, intake),
+                    Ok(row) => return self.take_row(line.number, position, layout, &row, intake),
                     Err(why) => why,
                 }
             }
@@ -176,16 +198,17 @@ impl RowTaker {
         line: u64,
         position: usize,
         layout: &Layout,
-        row: Row,
+        row: &Row,
         intake: &mut Intake,
     ) -> Result<(), LogError> {
-        let Row { stamp, mut gpu, readings, throttle_mask, process } = row;
+        let &Row { stamp, mut gpu, ref readings, throttle_mask, ref process, .. } = row;
+        let gpu_of = |reading: &Reading| layout.columns[reading.column()].gpu;
         let stamp = stamp.or(self.date);
         if stamp.is_none() && self.plan.has_date_lines {
             return intake.skip(line, "it has no date above it".into());
         }
         let tally = &mut self.tallies[position];
-        let is_wide = readings.first().is_some_and(|(at, ..)| process.is_none() && layout.columns[*at].gpu.is_some());
+        let is_wide = readings.first().is_some_and(|first| process.is_none() && gpu_of(first).is_some());
         if tally.names_gpus && !layout.is_export && !is_wide {
             match (gpu.uuid, gpu.index) {
                 (Some(uuid), Some(index))
@@ -200,25 +223,28 @@ impl RowTaker {
             }
         }
         let Some(moment) = intake.row(line, stamp)? else { return Ok(()) };
-        if let Some(mut process) = process {
-            let memory = readings.first().and_then(|(_, metric, mib)| intake.sample(*metric, *mib));
-            process.memory_mib = memory.map(|(_, mib)| mib as u32);
+        if let Some(process) = process {
+            let memory = readings.first().and_then(|memory| intake.sample(memory.metric, memory.value));
+            let process = ProcessRow { memory_mib: memory.map(|(_, mib)| mib as u32), ..ProcessRow::clone(process) };
             return if process.pid == 0 { Ok(()) } else { intake.process(gpu, moment, &process) };
         }
-        let mut samples = |readings: &[(usize, Metric, f64)], intake: &mut Intake| -> Values {
-            readings.iter().for_each(|(at, ..)| tally.is_used[*at] = true);
-            readings.iter().filter_map(|(_, metric, value)| intake.sample(*metric, *value)).collect()
+        let values = &mut self.values;
+        let mut sample = |readings: &[Reading], values: &mut Values, intake: &mut Intake| {
+            values.clear();
+            for reading in readings {
+                tally.is_used[reading.column()] = true;
+                values.extend(intake.sample(reading.metric, reading.value));
+            }
         };
         if is_wide {
-            for of_one_gpu in readings.chunk_by(|a, b| layout.columns[a.0].gpu == layout.columns[b.0].gpu) {
-                let gpu =
-                    GpuCells { host: gpu.host, index: layout.columns[of_one_gpu[0].0].gpu, ..GpuCells::default() };
-                let values = samples(of_one_gpu, intake);
-                intake.readings(gpu, moment, Kind::Readings, &values)?;
+            for of_one_gpu in readings.chunk_by(|a, b| gpu_of(a) == gpu_of(b)) {
+                let gpu = GpuCells { host: gpu.host, index: gpu_of(&of_one_gpu[0]), ..GpuCells::default() };
+                sample(of_one_gpu, values, intake);
+                intake.readings(gpu, moment, Kind::Readings, values)?;
             }
             return Ok(());
         }
-        let mut values = samples(&readings, intake);
+        sample(readings, values, intake);
         if let Some(mask) =
             throttle_mask.filter(|_| !values.iter().any(|(metric, _)| *metric == Metric::ThrottleReasons))
         {
@@ -230,7 +256,7 @@ impl RowTaker {
                 gpu,
                 moment,
                 if layout.is_export { Kind::Exported } else { Kind::Readings },
-                &values,
+                values,
             );
         }
         if let Some(torn) = self.lost_place {
@@ -240,9 +266,10 @@ impl RowTaker {
             )));
         }
         let at = if let Moment::At(time) = moment { Some(time.at) } else { None };
-        let placed = self
-            .rounds
-            .add(at, Unplaced { line, moment, host: gpu.host.map(bounded), name: gpu.name.map(bounded), values });
+        let placed = self.rounds.add(
+            at,
+            Unplaced { line, moment, host: gpu.host.map(bounded), name: gpu.name.map(bounded), values: values.clone() },
+        );
         self.keep(placed, intake)
     }
 

@@ -6,12 +6,14 @@
 use std::collections::{BTreeMap, HashSet};
 
 use gpulore_model::Metric;
+use gpulore_model::text::quoted;
 
 use super::rounds::Placement;
 use super::row;
 use super::walk::{Item, Walker};
 use crate::error::LogError;
 use crate::intake::Intake;
+use crate::stamp;
 use crate::text::Text;
 
 /// The most GPUs that are told apart by their place in a block.
@@ -62,6 +64,7 @@ pub fn plan(text: &Text, walker: &mut Walker, intake: &mut Intake) -> Result<Pla
     let mut unnamed = Unnamed::default();
     let mut is_dated = false;
     let mut process_rows = 0;
+    let mut skipped_time = None;
     for line in text.head().filter(|line| !line.text.trim().is_empty()) {
         walker.walk(line, |layout, item| {
             is_dated |= matches!(item, Item::Date(_));
@@ -77,6 +80,8 @@ pub fn plan(text: &Text, walker: &mut Walker, intake: &mut Intake) -> Result<Pla
                 return;
             };
             let Ok(row) = row::parse(layout, cells) else { return };
+            let is_a_time = |at: &usize| layout.columns[*at].name.is_empty() && stamp::parse(cells[*at]).is_some();
+            skipped_time.get_or_insert_with(|| (0..cells.len()).find(is_a_time).map(|at| (at + 1, quoted(cells[at]))));
             if layout.lists_processes {
                 process_rows += usize::from(is_dated);
                 return;
@@ -94,8 +99,8 @@ pub fn plan(text: &Text, walker: &mut Walker, intake: &mut Intake) -> Result<Pla
                 unnamed.gaps_ms.push((at - last).abs());
                 block.longest_gap_ms = block.longest_gap_ms.max(if block.rows > 1 { (at - last).abs() } else { 0 });
             }
-            for (_, metric, value) in row.readings.iter().filter(|(_, metric, _)| STEADY.contains(metric)) {
-                unnamed.steady.entry(Some(*metric)).or_default().push(*value);
+            for reading in row.readings.iter().filter(|reading| STEADY.contains(&reading.metric)) {
+                unnamed.steady.entry(Some(reading.metric)).or_default().push(reading.value);
             }
             let name = row.gpu.name.map(|name| f64::from(crc32fast::hash(name.as_bytes())));
             unnamed.steady.entry(None).or_default().extend(name);
@@ -125,10 +130,17 @@ pub fn plan(text: &Text, walker: &mut Walker, intake: &mut Intake) -> Result<Pla
     };
     let has_own_columns =
         intake.options.columns.is_some() && !walker.layouts.iter().any(|known| known.layout.has_times());
-    if has_own_columns && !has_date_lines && intake.options.start.is_none() {
-        return Err(LogError::Usage(
-            "--columns names no timestamp column. Name it, or give --start and --every".into(),
-        ));
+    // Where no row fits the names at all, the reader says so.
+    if let Some(skipped_time) =
+        skipped_time.filter(|_| has_own_columns && !has_date_lines && intake.options.start.is_none())
+    {
+        return Err(LogError::Usage(match skipped_time {
+            Some((number, cell)) => format!(
+                "--columns skips column {number} of {}, which has its times, such as {cell}. Name it timestamp",
+                intake.name
+            ),
+            None => "--columns names no timestamp column. Name it, or give --start and --every".into(),
+        }));
     }
     Ok(Plan { has_date_lines, placement })
 }

@@ -15,16 +15,39 @@ use crate::stamp::{self, Clock, Stamp, Zone};
 pub struct Row<'a> {
     pub stamp: Option<Stamp>,
     pub gpu: GpuCells<'a>,
-    /// In each metric's unit, with the position of the column that gave it, in the order of the layout's readings.
-    pub readings: SmallVec<[(usize, Metric, f64); 12]>,
+    /// In the order of the layout's readings.
+    pub readings: SmallVec<[Reading; 8]>,
     /// From the columns that hold one bit each.
     pub throttle_mask: Option<u64>,
-    pub process: Option<ProcessRow>,
+    pub process: Option<Box<ProcessRow>>,
+    pub last_cell: &'a str,
+}
+
+#[derive(Clone, Copy)]
+pub struct Reading {
+    column: u32,
+    pub metric: Metric,
+    /// In the metric's unit.
+    pub value: f64,
+}
+
+impl Reading {
+    /// The position of the column that gave it.
+    pub fn column(&self) -> usize {
+        self.column as usize
+    }
 }
 
 /// The error says why the row is skipped.
 pub fn parse<'a>(layout: &Layout, cells: &[&'a str]) -> Result<Row<'a>, String> {
-    let mut row = Row { process: layout.lists_processes.then(ProcessRow::default), ..Row::default() };
+    let mut row = Row::default();
+    parse_into(layout, cells, &mut row).map(|()| row)
+}
+
+/// `row` must be a new one.
+pub fn parse_into<'a>(layout: &Layout, cells: &[&'a str], row: &mut Row<'a>) -> Result<(), String> {
+    row.process = layout.lists_processes.then(Box::default);
+    row.last_cell = cells.last().copied().unwrap_or_default();
     let mut date = None;
     for (column, &cell) in layout.columns.iter().zip(cells) {
         let unreadable = |Unreadable| not_a_value(cell, column);
@@ -67,7 +90,7 @@ pub fn parse<'a>(layout: &Layout, cells: &[&'a str]) -> Result<Row<'a>, String> 
             (Role::User, Some(process)) => process.user = text().map(bounded),
             (Role::ProcessMemory, Some(_)) => {
                 let mib = column.notation.value(cell, Metric::MemoryUsed).map_err(unreadable)?;
-                row.readings.extend(mib.map(|mib| (0, Metric::MemoryUsed, mib)));
+                row.readings.extend(mib.map(|value| Reading { column: 0, metric: Metric::MemoryUsed, value }));
             }
             _ => {}
         }
@@ -79,13 +102,15 @@ pub fn parse<'a>(layout: &Layout, cells: &[&'a str]) -> Result<Row<'a>, String> 
         let column = &layout.columns[position];
         let Role::Metric { metric, .. } = column.role else { continue };
         let value = column.notation.value(cells[position], metric).map_err(|_| not_a_value(cells[position], column))?;
-        let is_given =
-            row.readings.last().is_some_and(|(at, last, _)| *last == metric && layout.columns[*at].gpu == column.gpu);
+        let is_given = row
+            .readings
+            .last()
+            .is_some_and(|last| last.metric == metric && layout.columns[last.column()].gpu == column.gpu);
         if let Some(value) = value.filter(|_| !is_given) {
-            row.readings.push((position, metric, value));
+            row.readings.push(Reading { column: position as u32, metric, value });
         }
     }
-    Ok(row)
+    Ok(())
 }
 
 /// A heading such as `time_utc` gives the zone that its cells lack.

@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 
 use super::layout::Layout;
 use super::names::{self, Role, Words};
+use super::row::{self, Row};
 use crate::stamp::{self, Stamp};
 use crate::text::Line;
 
@@ -43,6 +44,26 @@ pub struct Known {
     pub layout: Layout,
     /// Whether rows often lack their first cell, the time, as when a script puts one time before several GPUs' lines.
     pub has_continuations: bool,
+}
+
+/// Parses the lines that are plainly rows under one header, without regard to the lines around them.
+pub struct PlainRows {
+    position: usize,
+    layout: Layout,
+    separator: u8,
+}
+
+impl PlainRows {
+    /// True only where [`Walker::walk`] would find a row with the same cells. `row` must be a new one.
+    pub fn parse<'a>(&self, text: &'a str, row: &mut Row<'a>) -> bool {
+        let mut cells = Cells::new();
+        let is_row = split_unquoted(text, self.separator, &mut cells)
+            && cells.len() == self.layout.columns.len()
+            && cells.iter().skip(1).any(looks_like_a_value)
+            && (self.layout.has_times() || stamp::of_line(text).is_none());
+        cells.iter_mut().for_each(|cell| *cell = cell.trim_ascii());
+        is_row && row::parse_into(&self.layout, &cells, row).is_ok()
+    }
 }
 
 pub struct Walker {
@@ -82,12 +103,6 @@ impl Walker {
         let mut joined = String::new();
         let mut time_above = String::new();
         let mut cells = self.split(line.text, self.separator, &mut unquoted);
-        let looks_like_a_value = |cell: &&str| {
-            cell.trim_ascii_start()
-                .bytes()
-                .next()
-                .is_some_and(|byte| byte.is_ascii_digit() || byte == b'-' || byte == b'[')
-        };
         let has_values = cells.iter().skip(1).any(looks_like_a_value);
         if !has_values && let Some(item) = self.header(line, &cells) {
             return visit(self.layout(), item);
@@ -128,6 +143,17 @@ impl Walker {
         result
     }
 
+    /// For the header that holds now, unless its rows take their times from each other.
+    pub fn plain_rows(&self) -> Option<PlainRows> {
+        let position = self.current.filter(|current| self.is_settled && !self.layouts[*current].has_continuations)?;
+        Some(PlainRows { position, layout: self.layouts[position].layout.clone(), separator: self.separator })
+    }
+
+    /// The position and layout of `plain`'s header, if that still holds.
+    pub fn layout_of(&self, plain: &PlainRows) -> Option<(usize, &Layout)> {
+        self.layout().filter(|(position, _)| *position == plain.position && self.separator == plain.separator)
+    }
+
     fn layout(&self) -> Option<(usize, &Layout)> {
         self.current.map(|current| (current, &self.layouts[current].layout))
     }
@@ -149,17 +175,7 @@ impl Walker {
 
     fn split<'a>(&mut self, text: &'a str, separator: u8, unquoted: &'a mut Vec<u8>) -> Cells<'a> {
         let mut cells = Cells::new();
-        let mut start = 0;
-        for (at, byte) in text.bytes().enumerate() {
-            if byte == separator {
-                cells.push(&text[start..at]);
-                start = at + 1;
-            } else if byte == b'"' {
-                return self.split_quoted(text, separator, unquoted);
-            }
-        }
-        cells.push(&text[start..]);
-        cells
+        if split_unquoted(text, separator, &mut cells) { cells } else { self.split_quoted(text, separator, unquoted) }
     }
 
     fn split_quoted<'a>(&mut self, text: &str, separator: u8, unquoted: &'a mut Vec<u8>) -> Cells<'a> {
@@ -233,6 +249,25 @@ impl Walker {
             self.layouts.push(Known { header, layout, has_continuations: false });
         }
     }
+}
+
+/// False if the line has a quote.
+fn split_unquoted<'a>(text: &'a str, separator: u8, cells: &mut Cells<'a>) -> bool {
+    let mut start = 0;
+    for (at, byte) in text.bytes().enumerate() {
+        if byte == separator {
+            cells.push(&text[start..at]);
+            start = at + 1;
+        } else if byte == b'"' {
+            return false;
+        }
+    }
+    cells.push(&text[start..]);
+    true
+}
+
+fn looks_like_a_value(cell: &&str) -> bool {
+    cell.trim_ascii_start().bytes().next().is_some_and(|byte| byte.is_ascii_digit() || byte == b'-' || byte == b'[')
 }
 
 /// Whether cells of unknown columns look like a row: mostly numbers and times.
