@@ -9,6 +9,7 @@ mod client;
 mod connections;
 mod control;
 mod extent;
+mod format;
 mod guard;
 mod listen;
 mod openapi;

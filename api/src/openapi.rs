@@ -1,8 +1,9 @@
-//! The OpenAPI document, made from the registry.
+//! The OpenAPI document and the short list of routes, both made from the registry.
 
 use gpulore_query::{Entry, Tools};
 use serde_json::{Map, Value, json};
 
+use crate::format::{self, Format};
 use crate::problem::CONTENT_TYPE_PROBLEM;
 use crate::wire::HEALTH_PATH;
 
@@ -17,6 +18,32 @@ const PROBLEMS: [(&str, &str); 9] = [
     ("500", "The store could not be read"),
     ("503", "No driver, or the backend is unreachable"),
 ];
+
+/// For someone who has only the server's address and `curl`.
+pub(crate) fn routes(tools: Tools) -> Value {
+    let questions = tools.iter().map(|question| {
+        let arguments = arguments(question).keys().cloned().collect::<Vec<_>>().join(", ");
+        json!({"path": format!("/api/v1/{}", question.short), "answers": question.title, "arguments": arguments})
+    });
+    let others = [
+        (HEALTH_PATH, "Is this node fit for jobs?"),
+        ("/api/v1/openapi.json", "The arguments and answers of these routes"),
+        ("/mcp", "The same questions as MCP tools"),
+        ("/metrics", "The latest readings, for Prometheus"),
+        ("/healthz", "Is the process serving?"),
+        ("/readyz", "Are samples being stored?"),
+    ];
+    let others = others.map(|(path, answers)| json!({"path": path, "answers": answers}));
+    json!({"version": env!("CARGO_PKG_VERSION"), "routes": questions.chain(others).collect::<Vec<_>>()})
+}
+
+/// The schema of each argument that `question` takes over HTTP.
+fn arguments(question: &Entry) -> Map<String, Value> {
+    let own = question.input_schema().get("properties").and_then(Value::as_object);
+    let formats: Vec<_> = Format::all_of(question).map(Format::name).collect();
+    let format = json!({"description": "The form of the answer. Default: `json`.", "type": "string", "enum": formats});
+    own.cloned().into_iter().flatten().chain([(format::ARGUMENT.into(), format)]).collect()
+}
 
 pub(crate) fn document(tools: Tools) -> Value {
     let mut paths: Map<_, _> =
@@ -79,7 +106,10 @@ fn health_path() -> Value {
 }
 
 fn path(question: &Entry) -> Value {
-    let responses = responses("The answer", question.tool);
+    let mut responses = responses("The answer", question.tool);
+    for format in Format::all_of(question).filter(|format| *format != Format::Json) {
+        responses["200"]["content"][format.media_type()] = json!({"schema": {"type": "string"}});
+    }
     let operation = |id: String, input: &str, value: Value| {
         json!({
             "operationId": id,
@@ -89,11 +119,12 @@ fn path(question: &Entry) -> Value {
             "responses": responses,
         })
     };
-    let properties = question.input_schema().get("properties").and_then(Value::as_object).into_iter().flatten();
-    let parameters = properties.map(|(name, schema)| {
+    let arguments = arguments(question);
+    let parameters = arguments.iter().map(|(name, schema)| {
         json!({"name": name, "in": "query", "description": schema["description"], "schema": schema, "explode": false})
     });
     let mut body = question.input_schema().clone();
+    body.insert("properties".into(), arguments.clone().into());
     body.insert("additionalProperties".into(), false.into());
     json!({
         "get": operation(question.tool.into(), "parameters", parameters.collect()),

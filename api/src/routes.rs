@@ -19,6 +19,7 @@ use serde::Deserialize;
 
 use crate::connections::Connection;
 use crate::extent::Extent;
+use crate::format::Format;
 use crate::guard::{self, Gate, Guard};
 use crate::problem::Problem;
 use crate::queue::Queue;
@@ -34,6 +35,8 @@ pub(crate) fn router(state: Arc<ServerState>, guard: Guard, more: Router<Arc<Ser
     let gate = Arc::new(Gate::new(guard));
     let mut guarded = (more.route("/", post(mcp)).route("/mcp", any(mcp)).route("/mcp/", any(mcp)))
         .route("/metrics", get(exposition))
+        .route("/api/v1", get(list_of_routes))
+        .route("/api/v1/", get(list_of_routes))
         .route("/api/v1/openapi.json", get(description))
         .route(HEALTH_PATH, get(health))
         .route(SERVER_PATH, get(server_info));
@@ -78,8 +81,12 @@ async fn ask(state: Arc<ServerState>, question: &'static Entry, connection: Conn
     let body = state.bodies.read(body).await?;
     let service = state.service.clone();
     let queue = state.queue_for_question(question, &Extent::of_request(head.uri.query(), &body));
-    let answer = move |deadline| service.ask(question, &wire::call_of(&head, &body, deadline)?);
-    Ok(json(run(queue, &connection, answer).await?))
+    let answer = move |deadline| {
+        let mut call = wire::call_of(&head, &body, deadline)?;
+        let format = Format::take(question, &mut call.arguments)?;
+        format.reply(question, service.ask(question, &call)?)
+    };
+    run(queue, &connection, answer).await
 }
 
 async fn mcp(state: State, Extension(connection): Extension<Connection>, request: Request) -> Reply {
@@ -134,6 +141,10 @@ async fn description(state: State, Extension(connection): Extension<Connection>)
     Ok(json(run(&state.quick_calls, &connection, move |_| Ok(openapi::document(tools).to_string())).await?))
 }
 
+async fn list_of_routes(state: State) -> Response {
+    json(format!("{:#}\n", openapi::routes(state.service.tools())))
+}
+
 async fn server_info(state: State) -> Reply {
     let info = ServerInfo::new(state.service.is_lasting(), state.service.tools());
     Ok(json(serde_json::to_string(&info).map_err(Error::failed)?))
@@ -151,7 +162,7 @@ async fn no_route(request: Request) -> Problem {
     let detail = if request.uri().path().contains("/.well-known/") {
         "this server has no OAuth; where it needs a token, send `Authorization: Bearer TOKEN`"
     } else {
-        "there is no such route, or --tools or --no-processes has switched it off; /api/v1/openapi.json lists those there are"
+        "there is no such route, or --tools or --no-processes has switched it off; /api/v1 lists those there are, and /api/v1/openapi.json describes them"
     };
     Error::new(gpulore_query::ErrorKind::UnknownTool, detail).into()
 }

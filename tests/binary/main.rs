@@ -12,6 +12,7 @@ mod demo;
 mod drivers;
 mod durability;
 mod events;
+mod formats;
 mod health_check;
 mod import;
 mod mcp_clients;
