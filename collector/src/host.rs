@@ -30,6 +30,7 @@ const READERS: &[(Metric, Reader)] = &[
     (Metric::HostCpuPressure, |proc, awake| stalled(&proc.join("pressure/cpu"), awake)),
     (Metric::HostIoPressure, |proc, awake| stalled(&proc.join("pressure/io"), awake)),
     (Metric::HostMemoryPressure, |proc, awake| stalled(&proc.join("pressure/memory"), awake)),
+    (Metric::HostMemoryTotal, |proc, _| memory_total(proc)),
 ];
 
 fn busy_ticks(proc: &Path) -> Option<Reading> {
@@ -44,6 +45,10 @@ fn busy_ticks(proc: &Path) -> Option<Reading> {
 fn memory_used(proc: &Path) -> Option<Reading> {
     let memory = procfs::Meminfo::from_file(proc.join("meminfo")).ok()?;
     Some(Reading::Level((memory.mem_total.checked_sub(memory.mem_available?)? >> 20) as f64))
+}
+
+fn memory_total(proc: &Path) -> Option<Reading> {
+    Some(Reading::Level((procfs::Meminfo::from_file(proc.join("meminfo")).ok()?.mem_total >> 20) as f64))
 }
 
 /// The time in which some task waited, from the first line of a pressure file.
@@ -138,6 +143,8 @@ mod tests {
         assert_eq!(sample("100 0 50 800 50 0 0 0 40 0", 7_000_000, 10).0, []);
         let (values, unread) = sample("300 0 100 1450 150 0 0 0 90 0", 7_500_000, 15);
         assert_eq!(values, [(Metric::HostCpu, 250), (Metric::HostIoPressure, 100)]);
-        assert_eq!(unread, [Metric::HostMemoryUsed, Metric::HostCpuPressure, Metric::HostMemoryPressure]);
+        let lacking =
+            [Metric::HostMemoryUsed, Metric::HostCpuPressure, Metric::HostMemoryPressure, Metric::HostMemoryTotal];
+        assert_eq!(unread, lacking);
     }
 }

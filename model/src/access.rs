@@ -5,11 +5,11 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use crate::{
-    Absence, Aggregate, Capabilities, Caveat, Deadline, Detail, DriverState, Episode, EventKind, EventQuery,
-    EventReader, EventRecord, Extent, FindingReader, FlagTimes, Gpu, GpuFilter, GpuId, GpuInfo, Grouping, Hints,
-    History, InventoryReader, JobAccount, JobQuery, JobReader, JobSpan, ListDetail, Live, Metric, Page, PresentQuery,
-    ProcessQuery, ProcessReader, ProcessRecord, ProcessSample, Querier, ReadError, Reading, SeriesReader, SeriesRef,
-    Snapshot, Step, Steps, Subject, Timestamp, TopK, UsageReport, Window,
+    Absence, Aggregate, Allocations, Capabilities, Caveat, Deadline, Detail, DriverState, Episode, EventKind,
+    EventQuery, EventReader, EventRecord, Extent, FindingReader, FlagTimes, Gpu, GpuFilter, GpuId, GpuInfo, Grouping,
+    Hints, History, InventoryReader, JobAccount, JobQuery, JobReader, JobSpan, ListDetail, Live, Metric, Page,
+    PresentQuery, Process, ProcessQuery, ProcessReader, ProcessRecord, ProcessSample, Querier, ReadError, Reading,
+    SeriesReader, SeriesRef, Snapshot, Step, Steps, Subject, Timestamp, TopK, UsageReport, Vitals, Window,
 };
 
 const PROCESSES_ARE_OFF: &str = "process data is switched off by --no-processes";
@@ -81,6 +81,19 @@ impl Live for Restricted<Arc<dyn Live>> {
 
     fn driver(&self) -> DriverState {
         self.inner.driver()
+    }
+
+    fn vitals(&self, process: &Process) -> Vitals {
+        if self.access.hide_processes { Vitals::default() } else { self.inner.vitals(process) }
+    }
+
+    fn allocations(&self) -> Allocations {
+        if self.access.hide_processes {
+            return Allocations::default();
+        }
+        let shown = self.snapshot().unwrap_or_default().gpus;
+        let uuids: HashSet<&str> = shown.iter().filter_map(|gpu| gpu.info.uuid.as_deref()).collect();
+        self.inner.allocations().narrowed(|uuid| uuids.contains(uuid))
     }
 }
 
@@ -281,5 +294,14 @@ impl Querier for RestrictedQuerier<'_> {
 
     fn is_simulated(&self) -> bool {
         self.inner.is_simulated()
+    }
+
+    fn allocations(&self, window: Window) -> Result<Allocations, ReadError> {
+        if self.access.hide_processes {
+            return Ok(Allocations::default());
+        }
+        let shown = self.gpus()?;
+        let uuids: HashSet<&str> = shown.iter().filter_map(|gpu| gpu.info.uuid.as_deref()).collect();
+        Ok(self.inner.allocations(window)?.narrowed(|uuid| uuids.contains(uuid)))
     }
 }

@@ -271,6 +271,10 @@ catalogue! {
         "Share of time in which some task waited for memory",
         otel "gpulore.host.memory.pressure" "1" x 0.01 {},
         smi [], of Host;
+    133 HostMemoryTotal "host_memory_total_mib" Gauge "MiB" x 1 in 0..=1_073_741_824,
+        "The machine's memory",
+        otel "gpulore.host.memory.limit" "By" x MIB {},
+        smi [], of Host;
 }
 
 /// Filters the catalogue while compiling.

@@ -37,6 +37,8 @@ macro_rules! process_labels {
             10 RunId run_id, attribute "gpulore.run.id", omitted_if "Option::is_none";
             /// The torchrun, mpirun or the like that started it, as `PID@START_TICKS`.
             11 Launcher launcher, attribute "process.launcher", omitted_if "Option::is_none";
+            /// Its Slurm job as a task of an array, such as `2_7`.
+            12 SlurmArrayTask slurm_array_task, attribute "slurm.array.task", omitted_if "Option::is_none";
         }
     };
 }

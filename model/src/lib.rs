@@ -1,6 +1,7 @@
 //! The vocabulary that gpulore's crates share: what is observed, how it is handed on, and how it is read back.
 
 mod access;
+mod allocation;
 mod catalogue;
 mod cause;
 mod clock;
@@ -27,9 +28,11 @@ mod subject;
 pub mod text;
 pub mod time;
 mod usage;
+mod vitals;
 pub mod xid;
 
 pub use access::Access;
+pub use allocation::{Allocation, AllocationWatch, Allocations};
 pub use catalogue::Metric;
 pub use cause::{Action, Cause};
 pub use clock::{Clock, ManualClock, SystemClock};
@@ -58,3 +61,4 @@ pub use severity::Severity;
 pub use subject::{SeriesRef, Subject};
 pub use time::{Steps, Timestamp, Window};
 pub use usage::{Grouping, Omitted, TopK, Usage, UsageGroup, UsageKey, UsageReport};
+pub use vitals::{ProcessState, Vitals};

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{GpuInfo, Metric, ProcessSample, ReadError, Timestamp};
+use crate::{Allocations, GpuInfo, Metric, Process, ProcessSample, ReadError, Timestamp, Vitals};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -116,6 +116,16 @@ pub trait Live: Send + Sync {
     /// It may wait as `snapshot` does.
     fn driver(&self) -> DriverState {
         DriverState::Unknown
+    }
+
+    /// Of a process in the latest snapshot. It waits for nothing.
+    fn vitals(&self, _process: &Process) -> Vitals {
+        Vitals::default()
+    }
+
+    /// Those that hold now, and a watch for the GPUs whose allocations are known. It may wait as `snapshot` does.
+    fn allocations(&self) -> Allocations {
+        Allocations::default()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Event, GpuInfo, GpuKey, JobAccount, Metric, ProcessSample, Timestamp};
+use crate::{Allocation, AllocationWatch, Event, GpuInfo, GpuKey, JobAccount, Metric, ProcessSample, Timestamp};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Record {
@@ -18,6 +18,10 @@ pub enum Record {
     Host(HostSamples),
     /// Takes the place of any earlier account with the same `job` and `since`.
     Job(JobAccount),
+    /// Takes the place of any earlier one with the same `job` and `since`.
+    Allocation(Allocation),
+    /// Takes the place of any earlier one with the same `since`.
+    AllocationWatch(AllocationWatch),
 }
 
 /// Plausible values of this machine's own metrics that were read together.

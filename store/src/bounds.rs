@@ -2,7 +2,8 @@
 
 use gpulore_model::text::MAX_NAME_CHARS;
 use gpulore_model::{
-    GpuInfo, GpuKey, HostSamples, JobAccount, Metric, ProcessList, Record, Samples, Timestamp, Window,
+    Allocation, AllocationWatch, GpuInfo, GpuKey, HostSamples, JobAccount, Metric, ProcessList, Record, Samples,
+    Timestamp, Window,
 };
 
 use crate::codec::MAX_INTERVAL_MS;
@@ -45,10 +46,14 @@ pub(crate) fn check(record: &Record) -> Result<(), String> {
             let JobAccount { job, user, program, given_gpus, tree, .. } = account;
             let optional = [user, program, &tree.unreadable].into_iter().flatten();
             let texts = [&job.name, &job.instance].into_iter().chain(optional).chain(given_gpus);
-            if texts.map(|text| 1 + text.len()).sum::<usize>() > MAX_ACCOUNT_BYTES {
-                return Err(format!("the texts of a job's account are over {MAX_ACCOUNT_BYTES} bytes"));
-            }
-            [account.since, account.until].into_iter().try_for_each(check_time)
+            check_account(texts, [account.since, account.until])
+        }
+        Record::Allocation(Allocation { job, since, until, gpus, mig_uuids, user, account, .. }) => {
+            let texts = [&job.name, &job.instance].into_iter().chain(gpus).chain(mig_uuids).chain(user).chain(account);
+            check_account(texts, [*since, *until])
+        }
+        Record::AllocationWatch(AllocationWatch { since, until, gpus, .. }) => {
+            check_account(gpus.iter(), [*since, *until])
         }
         Record::Event(_, event) => {
             if event.message.chars().nth(MAX_MESSAGE_CHARS).is_some() {
@@ -58,6 +63,13 @@ pub(crate) fn check(record: &Record) -> Result<(), String> {
             [event.at].into_iter().chain(event.ended_at).try_for_each(check_time)
         }
     }
+}
+
+fn check_account<'a>(texts: impl Iterator<Item = &'a String>, times: [Timestamp; 2]) -> Result<(), String> {
+    if texts.map(|text| 1 + text.len()).sum::<usize>() > MAX_ACCOUNT_BYTES {
+        return Err(format!("the texts of a job's account are over {MAX_ACCOUNT_BYTES} bytes"));
+    }
+    times.into_iter().try_for_each(check_time)
 }
 
 pub(crate) fn check_key(key: &GpuKey) -> Result<(), String> {

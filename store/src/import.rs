@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use gpulore_model::{GpuInfo, GpuKey, JobAccount, Metric, Record, Timestamp};
+use gpulore_model::{GpuInfo, GpuKey, Metric, Record, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::bounds;
@@ -51,7 +51,7 @@ pub struct Import {
     /// How many records have named a GPU or its absence, which orders them.
     sightings: u64,
     events: Vec<EventRow>,
-    accounts: Vec<JobAccount>,
+    accounts: Vec<AccountRow>,
     buffers: BTreeMap<GpuHour, Buffer>,
     buffer_bytes: usize,
     values_since_weighing: usize,
@@ -126,10 +126,14 @@ impl Import {
                 let buffer = self.buffer(gpu, list.at.0, 1 + list.processes.len())?;
                 buffer.push_list(list.at.0, list.interval_ms, &list.processes);
             }
-            Record::Event(..) | Record::Job(_) if self.events.len() + self.accounts.len() >= MAX_EVENTS => {
+            Record::Event(..) | Record::Job(_) | Record::Allocation(_) | Record::AllocationWatch(_)
+                if self.events.len() + self.accounts.len() >= MAX_EVENTS =>
+            {
                 return Err(refusal(format!("it has over {MAX_EVENTS} events; import less at a time")));
             }
-            Record::Job(account) => self.accounts.push(account),
+            Record::Job(account) => self.accounts.push(AccountRow::new(account, 0)),
+            Record::Allocation(allocation) => self.accounts.push(AccountRow::of_allocation(allocation, 0)),
+            Record::AllocationWatch(watch) => self.accounts.push(AccountRow::of_watch(watch, 0)),
             Record::Event(key, event) => {
                 let gpu = key.map(|key| self.number(&key)).transpose()?;
                 self.events.push(EventRow::new(gpu, event, 0));
@@ -263,7 +267,7 @@ impl Import {
             let before = shared.main.read()?;
             inventory.store(tables)?;
             self.store_events(tables, &numbers, meta.age.age_ms)?;
-            for row in self.accounts.iter().map(|account| AccountRow::new(account.clone(), meta.age.age_ms)) {
+            for row in self.accounts.iter().map(|row| row.clone().stored_at(meta.age.age_ms)) {
                 row.put_if_newer(tables)?;
             }
             let added = store_hours(tables, meta, before.rows(), &hours, self.origin, load)?;

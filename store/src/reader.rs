@@ -8,17 +8,17 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use gpulore_model::{
-    Aggregate, Caveat, Deadline, Detail, Episode, EventQuery, EventReader, EventRecord, Extent, FindingReader, Gpu,
-    GpuId, Grouping, InventoryReader, JobAccount, JobQuery, JobReader, JobSpan, ListDetail, Metric, Page, ProcessQuery,
-    ProcessReader, ProcessRecord, ProcessSample, Querier, ReadError, Reading, SeriesId, SeriesReader, SeriesRef, Step,
-    Steps, Subject, Timestamp, TopK, UsageReport, Window,
+    Aggregate, Allocations, Caveat, Deadline, Detail, Episode, EventQuery, EventReader, EventRecord, Extent,
+    FindingReader, Gpu, GpuId, Grouping, InventoryReader, JobAccount, JobQuery, JobReader, JobSpan, ListDetail, Metric,
+    Page, ProcessQuery, ProcessReader, ProcessRecord, ProcessSample, Querier, ReadError, Reading, SeriesId,
+    SeriesReader, SeriesRef, Step, Steps, Subject, Timestamp, TopK, UsageReport, Window,
 };
 
 use crate::codec::time::times_in;
 use crate::error::{Fault, Result};
 use crate::query::aggregate::aggregate;
 use crate::query::events::{read_episodes, read_events};
-use crate::query::jobs::{read_accounts, read_jobs};
+use crate::query::jobs::{read_accounts, read_allocations, read_jobs};
 use crate::query::moment::{list_at, reading_at};
 use crate::query::pieces::{Piece, split_into_pieces};
 use crate::query::processes::process_steps;
@@ -246,6 +246,10 @@ impl FindingReader for StoreReader<'_> {
 }
 
 impl Querier for StoreReader<'_> {
+    fn allocations(&self, window: Window) -> Result<Allocations, ReadError> {
+        self.read(|snapshot| read_allocations(snapshot, &times_in(window)))
+    }
+
     fn caveats(&self) -> Vec<Caveat> {
         const MOST_NOTES: usize = 3;
         let snapshot = self.snapshot.borrow();

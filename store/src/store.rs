@@ -187,7 +187,14 @@ impl Sink for Store {
             Record::Job(account) => account.end.is_some_and(|end| end != JobEnd::Gone),
             _ => false,
         };
-        let age_ms = if matches!(record, Record::Event(..) | Record::Job(_)) { self.shared.age_ms() } else { 0 };
+        let age_ms = if matches!(
+            record,
+            Record::Event(..) | Record::Job(_) | Record::Allocation(_) | Record::AllocationWatch(_)
+        ) {
+            self.shared.age_ms()
+        } else {
+            0
+        };
         let mut head = self.shared.head.lock();
         if !self.shared.is_closing() {
             head.record(record, age_ms);

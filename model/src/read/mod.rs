@@ -14,7 +14,7 @@ mod page;
 mod processes;
 mod series;
 
-use crate::Timestamp;
+use crate::{Allocations, ReadError, Timestamp, Window};
 
 pub use events::{EventQuery, EventReader, EventRecord, FindingReader};
 pub use flags::FlagTimes;
@@ -31,6 +31,11 @@ pub trait Querier: InventoryReader + SeriesReader + ProcessReader + JobReader + 
     /// Whether some of what was read came from a simulated node.
     fn is_simulated(&self) -> bool {
         false
+    }
+
+    /// The allocations and watches whose `since` to `until` touches `window`, uncut and in no order.
+    fn allocations(&self, _window: Window) -> Result<Allocations, ReadError> {
+        Ok(Allocations::default())
     }
 }
 

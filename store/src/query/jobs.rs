@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use gpulore_model::{GpuId, JobAccount, JobKey, JobQuery, JobSpan, Page, Timestamp};
+use gpulore_model::{Allocations, GpuId, JobAccount, JobKey, JobQuery, JobSpan, Page, Timestamp};
 
 use crate::codec::owner::Member;
 use crate::codec::time::{Times, hours_in, times_in};
@@ -81,6 +81,19 @@ pub(crate) fn read_jobs(segments: &Segments, query: &JobQuery) -> Result<Page<Jo
 }
 
 pub(crate) fn read_accounts(snapshot: &Snapshot, times: &Times) -> Result<Vec<JobAccount>> {
+    Ok(account_rows(snapshot, times)?.into_iter().filter_map(AccountRow::account).collect())
+}
+
+pub(crate) fn read_allocations(snapshot: &Snapshot, times: &Times) -> Result<Allocations> {
+    let (watches, others): (Vec<_>, Vec<_>) =
+        account_rows(snapshot, times)?.into_iter().partition(AccountRow::is_watch);
+    Ok(Allocations {
+        items: others.into_iter().filter_map(AccountRow::allocation).collect(),
+        watches: watches.into_iter().map(AccountRow::watch).collect(),
+    })
+}
+
+fn account_rows(snapshot: &Snapshot, times: &Times) -> Result<Vec<AccountRow>> {
     let in_head = &snapshot.head.accounts;
     let mut rows: Vec<AccountRow> = in_head.values().map(|row| AccountRow::clone(row)).collect();
     for (from, to) in AccountRow::key_ranges(times) {
@@ -90,5 +103,5 @@ pub(crate) fn read_accounts(snapshot: &Snapshot, times: &Times) -> Result<Vec<Jo
         }
     }
     rows.retain(|row| row.since < times.end && row.until >= times.start);
-    Ok(rows.into_iter().filter_map(AccountRow::account).collect())
+    Ok(rows)
 }

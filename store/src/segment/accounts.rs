@@ -1,4 +1,5 @@
-//! The accounts of jobs as they are stored.
+//! The accounts of jobs as they are stored. Allocations and their watches are rows of the same form, with kinds of
+//! their own.
 //!
 //! They are ordered by how long they lasted (an hour at most, a day at most, or longer) and then by their beginning.
 //! So a window needs three scans, of which only the last looks back further than a day.
@@ -7,7 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use gpulore_model::time::{DAY_MS, HOUR_MS};
-use gpulore_model::{JobAccount, JobEnd, JobKey, Timestamp};
+use gpulore_model::{Allocation, AllocationWatch, JobAccount, JobEnd, JobKey, JobKind, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::codec::extras::Extras;
@@ -22,6 +23,12 @@ const CLASSES_MS: [i64; 3] = [HOUR_MS, DAY_MS, i64::MAX];
 
 const EXIT_CODE_TAG: u8 = 0;
 const SIGNAL_TAG: u8 = 1;
+const SLURM_ACCOUNT_TAG: u8 = 2;
+const MIG_UUIDS_TAG: u8 = 3;
+
+/// It is followed by the job's own kind.
+const ALLOCATION_KIND: &str = "allocation:";
+const WATCH_KIND: &str = "allocation_watch";
 
 /// By their identities.
 pub(crate) type AccountRows = BTreeMap<Vec<u8>, Arc<AccountRow>>;
@@ -81,7 +88,49 @@ impl AccountRow {
         }
     }
 
-    /// `None` for a kind of job that only a later version knows.
+    fn of_stretch(job: JobKey, gpus: Vec<String>, [since, until]: [Timestamp; 2], stored_at: i64) -> Self {
+        Self { until: until.0, given_gpus: gpus, ..Self::new(JobAccount::new(job, since), stored_at) }
+    }
+
+    pub fn of_allocation(allocation: Allocation, stored_at: i64) -> Self {
+        let Allocation { job, since, until, has_ended, gpus, mig_uuids, user, account, .. } = allocation;
+        let mut row = Self { has_ended, user, ..Self::of_stretch(job, gpus, [since, until], stored_at) };
+        row.kind.insert_str(0, ALLOCATION_KIND);
+        row.extras.set(SLURM_ACCOUNT_TAG, account);
+        row.extras.set(MIG_UUIDS_TAG, Some(mig_uuids).filter(|uuids| !uuids.is_empty()));
+        row
+    }
+
+    pub fn of_watch(watch: AllocationWatch, stored_at: i64) -> Self {
+        let no_job = JobKey::new(JobKind::Pid, "", "");
+        Self { kind: WATCH_KIND.into(), ..Self::of_stretch(no_job, watch.gpus, [watch.since, watch.until], stored_at) }
+    }
+
+    pub fn stored_at(self, stored_at: i64) -> Self {
+        Self { stored_at, ..self }
+    }
+
+    pub fn is_watch(&self) -> bool {
+        self.kind == WATCH_KIND
+    }
+
+    pub fn watch(self) -> AllocationWatch {
+        AllocationWatch::new(self.given_gpus, Timestamp(self.since), Timestamp(self.until))
+    }
+
+    /// `None` for any other row.
+    pub fn allocation(self) -> Option<Allocation> {
+        let job = JobKey::new(self.kind.strip_prefix(ALLOCATION_KIND)?.parse().ok()?, self.name, self.instance);
+        let mut allocation = Allocation::new(job, self.given_gpus, Timestamp(self.since));
+        allocation.until = Timestamp(self.until);
+        allocation.has_ended = self.has_ended;
+        allocation.mig_uuids = self.extras.get(MIG_UUIDS_TAG).unwrap_or_default();
+        allocation.user = self.user;
+        allocation.account = self.extras.get(SLURM_ACCOUNT_TAG);
+        Some(allocation)
+    }
+
+    /// `None` for any other row, such as a kind of job that only a later version knows.
     pub fn account(self) -> Option<JobAccount> {
         let job = JobKey::new(self.kind.parse().ok()?, self.name, self.instance);
         let exited = self.extras.get(EXIT_CODE_TAG).map(|code| JobEnd::Exited { code });

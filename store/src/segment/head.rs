@@ -197,6 +197,8 @@ impl Head {
             Record::Event(_, event) if self.is_full => self.drop_record(event.at, 0),
             Record::Host(samples) if self.is_full => self.drop_record(samples.at, samples.values.len()),
             Record::Job(account) if self.is_full => self.drop_record(account.until, 0),
+            Record::Allocation(allocation) if self.is_full => self.drop_record(allocation.until, 0),
+            Record::AllocationWatch(watch) if self.is_full => self.drop_record(watch.until, 0),
             Record::Samples(samples) => {
                 let gpu = self.number(&samples.gpu);
                 self.add_samples(gpu, samples.at, samples.interval_ms, samples.values);
@@ -206,6 +208,8 @@ impl Head {
                 self.add_samples(host, samples.at, samples.interval_ms, samples.values);
             }
             Record::Job(account) => self.add_account(Arc::new(AccountRow::new(account, age_ms))),
+            Record::Allocation(allocation) => self.add_account(Arc::new(AccountRow::of_allocation(allocation, age_ms))),
+            Record::AllocationWatch(watch) => self.add_account(Arc::new(AccountRow::of_watch(watch, age_ms))),
             Record::Processes(list) => {
                 let hour = (self.number(&list.gpu), hour_of(list.at.0));
                 self.write(hour, |buffer| buffer.push_list(list.at.0, list.interval_ms, &list.processes));

@@ -65,6 +65,32 @@ fn any_window_has_the_latest_form_of_the_accounts_that_touch_it() {
 }
 
 #[test]
+fn allocations_and_their_watches_survive_a_crash_and_are_no_accounts() {
+    let mut rig = Rig::new();
+    let mut allocation = Allocation::new(JobKey::new(JobKind::Slurm, "7", ""), vec![UUID.into()], T0);
+    allocation.mig_uuids = vec!["MIG-1".into()];
+    allocation.user = Some("ada".into());
+    allocation.account = Some("physics".into());
+    let account = JobAccount::new(allocation.job.clone(), T0);
+    rig.store.record(Record::Job(account.clone()));
+    for (until, has_ended) in [(T0 + 1, false), (T0 + 2 * DAY_MS, true)] {
+        allocation.until = until;
+        allocation.has_ended = has_ended;
+        let watch = AllocationWatch::new(vec![UUID.into()], T0, until);
+        rig.store.record(Record::Allocation(allocation.clone()));
+        rig.store.record(Record::AllocationWatch(watch.clone()));
+        rig.store.flush().unwrap();
+        for stop in [Rig::crash, Rig::restart] {
+            stop(&mut rig);
+            let found = querier(&rig).allocations(Window::new(until - 1, until)).unwrap();
+            assert_eq!(found, Allocations { items: vec![allocation.clone()], watches: vec![watch.clone()] });
+            assert_eq!(querier(&rig).job_accounts(Window::ALL).unwrap(), std::slice::from_ref(&account));
+        }
+    }
+    assert_eq!(querier(&rig).allocations(window(3 * DAY_MS, 4 * DAY_MS)).unwrap().of_gpu(UUID), None);
+}
+
+#[test]
 fn a_read_stops_once_its_caller_has_gone() {
     let rig = Rig::new();
     rig.store.record(list(T0, SECOND_MS, &[(&process(1, "ada"), 1)]));
