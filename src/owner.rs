@@ -11,7 +11,7 @@ use gpulore_api::{Client, Controller, Listening, Operation, Server, ServerInfo};
 use gpulore_mcp::HttpEndpoint;
 use gpulore_model::text::read_small_file;
 use gpulore_model::{Clock, SystemClock};
-use gpulore_query::{Answerer, Call, Entry, Error, ErrorKind, Policy, Tools, resolve_local_times};
+use gpulore_query::{Answerer, Call, Entry, Error, ErrorKind, Policy, Tools, calendar_for, resolve_local_times};
 use tokio::runtime::Handle;
 
 use crate::place::{Lock, Place, ShortPath, SocketFile};
@@ -88,6 +88,7 @@ impl Remote {
         let mut call = call.clone();
         call.access = self.policy.access.clone();
         call.local_zone = resolve_local_times(&mut call.arguments, SystemClock.now())?;
+        call.calendar = calendar_for(&call.arguments, SystemClock.now());
         Ok(call)
     }
 }

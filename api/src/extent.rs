@@ -9,6 +9,8 @@ use serde::{Deserialize, Deserializer};
 pub(crate) struct Extent {
     window: Option<Length>,
     start: Option<IgnoredAny>,
+    month: Option<IgnoredAny>,
+    job: Option<IgnoredAny>,
 }
 
 /// A window of any form, so that a wrong one does not hide which question is asked.
@@ -35,12 +37,14 @@ impl Extent {
         let mut extent = match serde_json::from_slice(body) {
             Ok(extent) => extent,
             Err(_) if body.trim_ascii().is_empty() => Self::default(),
-            Err(_) => Self { window: Some(Length { is_brief: false }), start: None },
+            Err(_) => Self { window: Some(Length { is_brief: false }), ..Self::default() },
         };
         for (name, value) in form_urlencoded::parse(query.unwrap_or_default().as_bytes()) {
             match &*name {
                 "window" => _ = extent.window.get_or_insert(Length::of(&value)),
                 "start" => extent.start = Some(IgnoredAny),
+                "month" => extent.month = Some(IgnoredAny),
+                "job" => extent.job = Some(IgnoredAny),
                 _ => {}
             }
         }
@@ -48,7 +52,8 @@ impl Extent {
     }
 
     pub fn is_brief(&self) -> bool {
-        self.window.map_or(self.start.is_none(), |window| window.is_brief)
+        let is_bounded = self.window.map_or(self.start.is_none(), |window| window.is_brief);
+        is_bounded && self.month.is_none() && self.job.is_none()
     }
 }
 
@@ -63,6 +68,8 @@ mod tests {
             ("index=1&window=5m", "", true),
             ("window=1h&start=2d+ago", "", true),
             ("window=61m", "", false),
+            ("month=last", "", false),
+            ("window=5m", r#"{"job": "7"}"#, false),
             ("window=all", "", false),
             ("start=2d+ago", "", false),
             ("", r#"{"window": "90s", "index": 1}"#, true),

@@ -96,7 +96,7 @@ pub(crate) fn on_socket(
             let (stream, _) = listener.accept().await?;
             let credentials = stream.peer_cred()?;
             let peer = match credentials.uid() {
-                uid if uid == 0 || uid == owner_uid => Peer::Operator { pid: credentials.pid().unwrap_or(0) },
+                uid if uid == 0 || uid == owner_uid => Peer::Operator { pid: credentials.pid().unwrap_or(0), uid },
                 uid => Peer::User { uid },
             };
             Ok((stream, peer))

@@ -14,10 +14,19 @@ pub(crate) enum Peer {
     /// A process of root or of the server's own user, on the socket.
     Operator {
         pid: i32,
+        uid: u32,
     },
 }
 
 impl Peer {
+    /// Known on the socket.
+    pub fn uid(self) -> Option<u32> {
+        match self {
+            Self::Address(_) => None,
+            Self::User { uid } | Self::Operator { uid, .. } => Some(uid),
+        }
+    }
+
     pub fn is_operator(self) -> bool {
         matches!(self, Self::Operator { .. })
     }
@@ -28,7 +37,7 @@ impl fmt::Display for Peer {
         match self {
             Self::Address(address) => address.fmt(formatter),
             Self::User { uid } => write!(formatter, "UID {uid}"),
-            Self::Operator { pid } => write!(formatter, "PID {pid}"),
+            Self::Operator { pid, .. } => write!(formatter, "PID {pid}"),
         }
     }
 }

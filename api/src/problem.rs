@@ -32,7 +32,7 @@ impl From<Error> for Problem {
     fn from(error: Error) -> Self {
         let status = match error.kind {
             ErrorKind::BadArgument => StatusCode::BAD_REQUEST,
-            ErrorKind::UnknownGpu | ErrorKind::UnknownTool => StatusCode::NOT_FOUND,
+            ErrorKind::UnknownGpu | ErrorKind::UnknownJob | ErrorKind::UnknownTool => StatusCode::NOT_FOUND,
             ErrorKind::Unavailable | ErrorKind::Unreachable => StatusCode::SERVICE_UNAVAILABLE,
             ErrorKind::Forbidden => StatusCode::FORBIDDEN,
             _ => StatusCode::INTERNAL_SERVER_ERROR,

@@ -152,7 +152,7 @@ mod tests {
     #[test]
     fn one_peer_leaves_a_turn_for_others_and_an_operator_always_has_one() {
         let queue = queue(2, 9);
-        let operators = [1, 2].map(|pid| Peer::Operator { pid });
+        let operators = [1, 2].map(|pid| Peer::Operator { pid, uid: 0 });
         let mut calls = [user(1), user(1), user(2), user(3), operators[0], operators[1]].map(|peer| queue.join(peer));
         assert_eq!(calls.each_mut().map(|call| call.1.try_recv().is_ok()), [true, false, true, false, true, false]);
     }

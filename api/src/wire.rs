@@ -10,6 +10,8 @@ use gpulore_query::{Arguments, Call, Error, Tools, Transport};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::connections::Connection;
+
 /// How long a client may take over a request's head, and again over its body. An idle connection is closed after it.
 pub(crate) const SLOW_CLIENT: Duration = Duration::from_secs(10);
 pub(crate) const SERVER_PATH: &str = "/api/v1/server";
@@ -21,6 +23,7 @@ const TRANSPORT: &str = "gpulore-transport";
 const GPUS: &str = "gpulore-gpus";
 const NO_PROCESSES: &str = "gpulore-no-processes";
 const LOCAL_ZONE: &str = "gpulore-local-zone";
+const CALENDAR: &str = "gpulore-calendar";
 
 /// What a server says of itself.
 #[derive(Debug, Serialize, Deserialize)]
@@ -50,6 +53,7 @@ pub(crate) fn headers_of(call: &Call) -> Result<HeaderMap, Error> {
         (GPUS, call.access.gpus.as_ref().map(ToString::to_string)),
         (NO_PROCESSES, call.access.hide_processes.then(|| "true".into())),
         (LOCAL_ZONE, call.local_zone.as_ref().map(|zone| zone.escape_default().to_string())),
+        (CALENDAR, call.calendar.as_ref().map(ToString::to_string)),
     ];
     let mut headers = HeaderMap::new();
     for (name, value) in fields.into_iter().filter_map(|(name, value)| Some((name, value?))) {
@@ -88,6 +92,8 @@ pub(crate) fn call_of(request: &Parts, body: &[u8], deadline: Deadline) -> Resul
     let gpus = header(GPUS).map(|gpus| gpus.parse()).transpose().map_err(Error::bad_argument)?;
     call.access = Access { gpus, hide_processes: header(NO_PROCESSES).is_some() };
     call.local_zone = header(LOCAL_ZONE).map(Into::into);
+    call.calendar = header(CALENDAR).map(|text| text.parse()).transpose().map_err(Error::bad_argument)?;
+    call.uid = request.extensions.get::<Connection>().and_then(|connection| connection.peer.uid());
     call.deadline = deadline;
     Ok(call)
 }

@@ -8,8 +8,9 @@ use crate::{
     Absence, Aggregate, Allocations, Capabilities, Caveat, Deadline, Detail, DriverState, Episode, EventKind,
     EventQuery, EventReader, EventRecord, Extent, FindingReader, FlagTimes, Gpu, GpuFilter, GpuId, GpuInfo, Grouping,
     Hints, History, InventoryReader, JobAccount, JobQuery, JobReader, JobSpan, ListDetail, Live, Metric, Page,
-    PresentQuery, Process, ProcessQuery, ProcessReader, ProcessRecord, ProcessSample, Querier, ReadError, Reading,
-    SeriesReader, SeriesRef, Snapshot, Step, Steps, Subject, Timestamp, TopK, UsageReport, Vitals, Window,
+    PresentQuery, Process, ProcessFilter, ProcessQuery, ProcessReader, ProcessRecord, ProcessSample, ProcessUsage,
+    Querier, ReadError, Reading, SeriesReader, SeriesRef, Snapshot, Step, Steps, Subject, Timestamp, TopK, Usage,
+    UsageKey, UsageReport, Vitals, Window,
 };
 
 const PROCESSES_ARE_OFF: &str = "process data is switched off by --no-processes";
@@ -232,14 +233,27 @@ impl ProcessReader for RestrictedQuerier<'_> {
             return self.inner.usage(gpus, window, grouping, top);
         }
         if grouping.needs_processes() {
-            return Err(ReadError::Refused(format!("{PROCESSES_ARE_OFF}; group by gpu or host")));
+            return Err(ReadError::Refused(format!("{PROCESSES_ARE_OFF}; group by gpu, host, day or week")));
         }
         let mut report = self.inner.usage(gpus, window, grouping, None)?;
         for group in &mut report.groups {
-            group.usage.held_ms = None;
-            group.usage.idle_ms = None;
+            let Usage { busy_ms, energy_joules, .. } = group.usage;
+            group.usage = Usage { busy_ms, energy_joules, ..Usage::default() };
         }
         Ok(report)
+    }
+
+    fn usage_by_both(
+        &self,
+        gpus: &[GpuId],
+        window: Window,
+        groupings: [Grouping; 2],
+    ) -> Result<Vec<([UsageKey; 2], Usage)>, ReadError> {
+        self.check(gpus.iter().copied())?;
+        if self.access.hide_processes {
+            return Err(ReadError::Refused(PROCESSES_ARE_OFF.into()));
+        }
+        self.inner.usage_by_both(gpus, window, groupings)
     }
 }
 
@@ -247,6 +261,11 @@ impl JobReader for RestrictedQuerier<'_> {
     fn jobs(&self, query: &JobQuery) -> Result<Page<JobSpan>, ReadError> {
         self.check(query.gpus.iter().copied())?;
         if self.access.hide_processes { Ok(Page::default()) } else { self.inner.jobs(query) }
+    }
+
+    fn usage_of(&self, gpus: &[GpuId], window: Window, filter: &ProcessFilter) -> Result<Vec<ProcessUsage>, ReadError> {
+        self.check(gpus.iter().copied())?;
+        if self.access.hide_processes { Ok(Vec::new()) } else { self.inner.usage_of(gpus, window, filter) }
     }
 
     fn job_accounts(&self, window: Window) -> Result<Vec<JobAccount>, ReadError> {

@@ -4,9 +4,11 @@
 //! Both are recorded when they begin, again from time to time, and when they end; each replaces its earlier form.
 //! Outside every watch, a GPU's allocations are unknown, which is not the same as none. GPUs are named by UUID.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
 use serde::{Deserialize, Serialize};
 
-use crate::{JobKey, JobKind, Process, Timestamp, Window};
+use crate::{JobKey, JobKind, Process, ProcessKind, Timestamp, Window};
 
 /// One stretch for which a job had some GPUs. It is identified by `job` and `since`. After a restart of the recorder,
 /// or a change of its GPUs, there is another.
@@ -46,6 +48,26 @@ impl Allocation {
     /// A pod's namespace and name.
     pub fn pod(&self) -> Option<(&str, &str)> {
         self.job.name.split_once('/').filter(|_| self.job.kind == JobKind::Pod)
+    }
+
+    /// In the form of a process with its job's labels, so that it is filtered, grouped and named as one is.
+    pub fn as_process(&self) -> Process {
+        let JobKey { kind, name, instance } = &self.job;
+        let mut process = Process {
+            incarnation: BuildHasherDefault::<DefaultHasher>::new().hash_one(&self.job),
+            kind: ProcessKind::Allocation,
+            user: self.user.clone(),
+            account: self.account.clone(),
+            ..Process::default()
+        };
+        if *kind == JobKind::Pod {
+            process.namespace = self.pod().map(|(namespace, _)| namespace.into());
+            process.pod = Some(self.pod().map_or(name.as_str(), |(_, pod)| pod).into());
+            process.pod_uid = Some(instance.clone()).filter(|uid| !uid.is_empty());
+        } else {
+            process.slurm_job = Some(name.clone());
+        }
+        process
     }
 
     /// Whether `process` is one of its job's, also under a `gpulore run`.

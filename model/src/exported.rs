@@ -55,6 +55,10 @@ instruments! {
     STEP_GPU_ENERGY Gauge "gpulore.step.gpu.energy" "J" "Energy that a GPU used in the step";
     STEP_PROCESS_TIME Gauge "gpulore.step.process.time" "s" "A process's share of held, busy or idle time in the step";
     STEP_PROCESS_ENERGY Gauge "gpulore.step.process.energy" "J" "A process's share of the energy of the step";
+    STEP_GPU_MEMORY_TIME Gauge "gpulore.step.gpu.memory_time" "{MiB.s}" "Memory that a GPU's processes held in the step, times time";
+    STEP_PROCESS_MEMORY_TIME Gauge "gpulore.step.process.memory_time" "{MiB.s}" "Memory that a process held in the step, times time";
+    ALLOCATION_SEEN Gauge "gpulore.allocation.seen" "ms" "Unix time at which a GPU's allocation began, was last seen, and ended";
+    ALLOCATIONS_KNOWN Gauge "gpulore.allocation.known" "ms" "Unix time up to which a GPU's allocations are known";
     EXPORT_LAG Gauge "gpulore.export.lag" "s" "Age of the newest step that the backend has answered for";
     EXPORT_REFUSED Counter "gpulore.export.refused_points" "{point}" "Points that the backend refused";
     REJECTED_SAMPLES Counter "gpulore.rejected_samples" "{sample}" "Implausible readings that were dropped";
@@ -132,7 +136,7 @@ pub mod key {
     pub const STEP_MS: &str = "step_ms";
     /// [`super::FIRST`] or [`super::LAST`]; of a finding, also [`super::ENDED`].
     pub const EDGE: &str = "edge";
-    /// [`super::OBSERVED`], [`super::HELD`], [`super::BUSY`] or [`super::IDLE`].
+    /// [`super::OBSERVED`], [`super::HELD`], [`super::BUSY`], [`super::IDLE`] and the others beside them.
     pub const STATE: &str = "state";
 
     pub const PID: &str = "process.pid";
@@ -165,6 +169,9 @@ pub const OBSERVED: &str = "observed";
 pub const HELD: &str = "held";
 pub const BUSY: &str = "busy";
 pub const IDLE: &str = "idle";
+pub const ALLOCATED: &str = "allocated";
+pub const UNUSED: &str = "unused";
+pub const BILLED: &str = "billed";
 
 #[allow(deprecated)]
 pub use crate::compat::process_texts;

@@ -48,6 +48,7 @@ pub enum FindingKind {
     OrphanedMemory,
     LikelyOom,
     UtilizationDrop,
+    AllocatedUnused,
 }
 
 impl FindingKind {
@@ -77,6 +78,7 @@ impl FindingKind {
             Self::OrphanedMemory => "Memory that no process accounts for",
             Self::LikelyOom => "A job that likely ran out of memory",
             Self::UtilizationDrop => "A job's utilization falling",
+            Self::AllocatedUnused => "An allocated GPU without a process",
         }
     }
 }

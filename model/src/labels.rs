@@ -39,6 +39,8 @@ macro_rules! process_labels {
             11 Launcher launcher, attribute "process.launcher", omitted_if "Option::is_none";
             /// Its Slurm job as a task of an array, such as `2_7`.
             12 SlurmArrayTask slurm_array_task, attribute "slurm.array.task", omitted_if "Option::is_none";
+            /// The Slurm account of its allocation. The store adds it where it charges usage.
+            13 Account account, attribute "slurm.account", omitted_if "Option::is_none", group Account;
         }
     };
 }

@@ -60,5 +60,5 @@ pub use record::{HostSamples, Memos, ProcessList, Record, Samples, Sink};
 pub use severity::Severity;
 pub use subject::{SeriesRef, Subject};
 pub use time::{Steps, Timestamp, Window};
-pub use usage::{Grouping, Omitted, TopK, Usage, UsageGroup, UsageKey, UsageReport};
+pub use usage::{Grouping, Omitted, ProcessUsage, TopK, Usage, UsageGroup, UsageKey, UsageReport};
 pub use vitals::{ProcessState, Vitals};

@@ -16,6 +16,8 @@ pub enum ProcessKind {
     Graphics,
     /// The MPS server. It is listed as a compute process, but its clients do the work.
     MpsServer,
+    /// No process, but an [allocation](crate::Allocation::as_process) where one is charged or named as a process is.
+    Allocation,
 }
 
 macro_rules! define_process {
@@ -130,6 +132,12 @@ impl Process {
         }
     }
 
+    /// Whether it holds a GPU and could be any job's, since its owner or its pod's name could not be looked up.
+    pub fn is_unidentified(&self) -> bool {
+        let is_unowned = self.user.is_none() && self.job().kind == JobKind::Pid;
+        self.is_holder() && (is_unowned || (self.pod_uid.is_some() && self.pod.is_none()))
+    }
+
     /// Its job as people name it, without what tells apart the jobs of one name.
     pub fn job_id(&self) -> String {
         self.job().to_string()
@@ -137,6 +145,9 @@ impl Process {
 
     /// `python train.py (pid 4001)`, for a sentence.
     pub fn label(&self) -> String {
+        if self.kind == ProcessKind::Allocation {
+            return format!("the allocation of {}", self.job());
+        }
         let names: Vec<&str> = [&self.name, &self.script].into_iter().flatten().map(String::as_str).collect();
         if names.is_empty() { format!("pid {}", self.pid) } else { format!("{} (pid {})", names.join(" "), self.pid) }
     }

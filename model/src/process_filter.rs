@@ -11,6 +11,7 @@ pub enum Matching {
     Whole,
     /// Any part of the label, in any letter case.
     Part,
+    Prefix,
 }
 
 /// One thing that a filter asks for. It holds if any of its [`labels`](Self::labels) matches.
@@ -33,6 +34,13 @@ macro_rules! define_filter {
             $($(#[doc = $help] pub $field: Option<String>,)?)*
             #[serde(skip)]
             pub mig_uuid: Option<String>,
+            /// A condition on any label, also one that has no argument of its own.
+            #[serde(skip)]
+            pub label: Option<(Label, Matching, String)>,
+            /// Unless this is empty, a process must also pass one of these. Only a store is asked in this way.
+            #[serde(skip)]
+            #[schemars(skip)]
+            pub any_of: Vec<ProcessFilter>,
         }
 
         impl ProcessFilter {
@@ -41,9 +49,9 @@ macro_rules! define_filter {
                     $($((Label::$label, Matching::$matching, &self.$field),)?)*
                     (Label::MigUuid, Matching::Whole, &self.mig_uuid),
                 ];
-                all.into_iter().filter_map(|(label, matching, text)| {
-                    Some(Condition { label, matching, text: text.as_deref()? })
-                })
+                let given = all.into_iter().filter_map(|(label, matching, text)| Some((label, matching, text.as_ref()?)));
+                let other = self.label.iter().map(|(label, matching, text)| (*label, *matching, text));
+                given.chain(other).map(|(label, matching, text)| Condition { label, matching, text })
             }
         }
     };
@@ -53,7 +61,9 @@ process_labels!(define_filter);
 
 impl ProcessFilter {
     pub fn matches(&self, process: &Process) -> bool {
-        self.pid.is_none_or(|pid| pid == process.pid) && self.conditions().all(|condition| condition.holds(process))
+        self.pid.is_none_or(|pid| pid == process.pid)
+            && self.conditions().all(|condition| condition.holds(process))
+            && (self.any_of.is_empty() || self.any_of.iter().any(|filter| filter.matches(process)))
     }
 }
 
@@ -66,6 +76,7 @@ impl Condition<'_> {
     fn holds(self, process: &Process) -> bool {
         self.labels().filter_map(|label| process.get(label)).any(|has| match self.matching {
             Matching::Whole => has == self.text,
+            Matching::Prefix => has.starts_with(self.text),
             Matching::Part => has.to_lowercase().contains(&self.text.to_lowercase()),
         })
     }

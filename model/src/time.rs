@@ -1,5 +1,7 @@
 //! Instants, windows and the ways that people write them. The only module that knows chrono.
 
+mod calendar;
+
 use std::fmt;
 use std::ops::{Add, Sub};
 
@@ -7,6 +9,8 @@ use chrono::{DateTime, Days, Local, MappedLocalTime, NaiveDate, NaiveDateTime, N
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::text::quoted;
+
+pub use calendar::Calendar;
 
 pub const SECOND_MS: i64 = 1000;
 pub const MINUTE_MS: i64 = 60 * SECOND_MS;

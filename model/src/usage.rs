@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::labels::process_labels;
-use crate::{GpuId, Label, Process};
+use crate::{GpuId, JobKey, Label, Process};
 
 /// A share of physical GPUs. A part that could never be measured is `None`.
 ///
@@ -23,6 +23,14 @@ pub struct Usage {
     pub idle_ms: Option<f64>,
     /// From the energy counter, or from power where there is none. Never across a gap.
     pub energy_joules: Option<f64>,
+    /// The observed time in which it was allocated, split equally among the allocations. `None` without a source.
+    pub allocated_ms: Option<f64>,
+    /// The whole minutes in which a holder or an allocation did no work at all, a holder's by its share of the memory.
+    pub unused_ms: Option<f64>,
+    /// The holders' memory times time.
+    pub memory_mib_ms: Option<f64>,
+    /// What is paid for: allocated time where allocations were known, and held time elsewhere.
+    pub billed_ms: Option<f64>,
 }
 
 impl AddAssign for Usage {
@@ -32,6 +40,10 @@ impl AddAssign for Usage {
         self.busy_ms = add(self.busy_ms, other.busy_ms);
         self.idle_ms = add(self.idle_ms, other.idle_ms);
         self.energy_joules = add(self.energy_joules, other.energy_joules);
+        self.allocated_ms = add(self.allocated_ms, other.allocated_ms);
+        self.unused_ms = add(self.unused_ms, other.unused_ms);
+        self.memory_mib_ms = add(self.memory_mib_ms, other.memory_mib_ms);
+        self.billed_ms = add(self.billed_ms, other.billed_ms);
     }
 }
 
@@ -47,13 +59,17 @@ macro_rules! define_grouping {
             Host = 1,
             Process = 3,
             $($($group $(= $number)?,)?)*
+            Job = 100,
+            // A question cuts its window into these, so no reader is asked for them.
+            Day,
+            Week,
         }
 
         impl Grouping {
             /// The label whose values are the groups, if it is one.
             pub fn label(self) -> Option<Label> {
                 match self {
-                    Self::Gpu | Self::Host | Self::Process => None,
+                    Self::Gpu | Self::Host | Self::Process | Self::Job | Self::Day | Self::Week => None,
                     $($(Self::$group => Some(Label::$label),)?)*
                 }
             }
@@ -65,7 +81,7 @@ process_labels!(define_grouping);
 
 impl Grouping {
     pub fn needs_processes(self) -> bool {
-        !matches!(self, Self::Gpu | Self::Host)
+        !matches!(self, Self::Gpu | Self::Host | Self::Day | Self::Week)
     }
 
     /// The group of `holder`'s share of `gpu`. Hosts are summed from their GPUs by the question.
@@ -74,6 +90,9 @@ impl Grouping {
             return UsageKey::Gpu(gpu);
         }
         let Some(process) = holder else { return UsageKey::Nobody };
+        if self == Self::Job {
+            return UsageKey::Job(process.job());
+        }
         let Some(label) = self.label() else { return UsageKey::Process(gpu, process.clone()) };
         let value = |label: Option<Label>| process.get(label?);
         let name = match (value(label.scope()), process.get(label)) {
@@ -92,6 +111,15 @@ pub enum UsageKey {
     Named(String),
     Gpu(GpuId),
     Process(GpuId, Arc<Process>),
+    Job(JobKey),
+}
+
+/// What one process, or one allocation in the form of one, used of one GPU.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ProcessUsage {
+    pub gpu: GpuId,
+    pub process: Arc<Process>,
+    pub usage: Usage,
 }
 
 /// Which groups a question will show: the `limit` for which `rank` is highest.

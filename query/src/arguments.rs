@@ -2,7 +2,7 @@
 
 use gpulore_model::Timestamp;
 use gpulore_model::text::quoted;
-use gpulore_model::time::{local_zone_name, parse_time};
+use gpulore_model::time::{Calendar, local_zone_name, parse_time};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
@@ -14,7 +14,7 @@ pub type Arguments = Map<String, Value>;
 /// What some MCP clients add to every call.
 const ADDED_BY_CLIENTS: [&str; 6] = ["toolCallId", "sessionId", "chatInput", "action", "tool", "task_progress"];
 /// Clients that fill in every argument put 0 in these, where it means nothing.
-const ZERO_IS_ABSENT: [&str; 3] = ["pid", "limit", "points"];
+const ZERO_IS_ABSENT: [&str; 4] = ["pid", "limit", "points", "price_per_gpu_hour"];
 const TIMES: [&str; 3] = ["at", "start", "end"];
 const MAX_TEXT_BYTES: usize = 4096;
 const MAX_LIST_ITEMS: usize = 256;
@@ -62,6 +62,7 @@ fn convert(value: &Value, schema: &Value) -> Result<Value, String> {
             _ => Err("takes one value, not several".into()),
         },
         (Some("integer"), _) => integer(value, schema),
+        (Some("number"), _) => amount(value),
         (Some("boolean"), _) => boolean(value),
         (_, Value::String(text)) => choice(text.trim(), schema),
         (_, Value::Number(number)) => {
@@ -97,9 +98,18 @@ fn list(value: &Value, item_schema: &Value) -> Result<Value, String> {
     Ok(Value::Array(unique))
 }
 
+fn number(value: &Value) -> Option<f64> {
+    value.as_f64().or_else(|| value.as_str()?.trim().parse().ok())
+}
+
 fn whole_number(value: &Value) -> Option<i64> {
-    let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok())?;
-    (number.fract() == 0.0).then_some(number as i64)
+    number(value).filter(|number| number.fract() == 0.0).map(|number| number as i64)
+}
+
+fn amount(value: &Value) -> Result<Value, String> {
+    const MOST: f64 = 1e9;
+    let wrong = || format!("{} is not a number from 0 to {MOST}; write it like 2.5, without a unit", shown(value));
+    number(value).filter(|number| (0.0..=MOST).contains(number)).map(Value::from).ok_or_else(wrong)
 }
 
 fn integer(value: &Value, schema: &Value) -> Result<Value, String> {
@@ -144,6 +154,11 @@ pub fn resolve_local_times(arguments: &mut Arguments, now: Timestamp) -> Result<
     Ok(zone)
 }
 
+/// This process's calendar, if the arguments may ask about local days or months.
+pub fn calendar_for(arguments: &Arguments, now: Timestamp) -> Option<Calendar> {
+    ["month", "group_by", "then_by"].iter().any(|name| arguments.contains_key(*name)).then(|| Calendar::local(now))
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;
@@ -181,7 +196,7 @@ mod tests {
 
     #[test]
     fn an_unknown_argument_or_value_lists_the_valid_ones() {
-        assert!(clean("peak", json!({"indx": 0})).unwrap_err().contains("index, uuid, host"));
+        assert!(clean("peak", json!({"indx": 0})).unwrap_err().contains("index, indices, uuid, host"));
         assert!(clean("stats", json!({"metrics": "heat"})).unwrap_err().contains("temperature_celsius"));
         assert!(clean("history", json!({"points": 2001})).unwrap_err().contains("2000"));
     }

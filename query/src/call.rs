@@ -1,5 +1,6 @@
 //! One question being asked: its arguments, who asks, and until when.
 
+use gpulore_model::time::Calendar;
 use gpulore_model::{Access, Deadline};
 
 use crate::Arguments;
@@ -44,10 +45,24 @@ pub struct Call {
     /// The zone in which the caller has already read its local times.
     pub local_zone: Option<String>,
     pub deadline: Deadline,
+    /// Who asks, where that is known. It only decides whose job `last` means.
+    pub uid: Option<u32>,
+    /// Where the caller's days begin, if that may not be where this process's do.
+    pub calendar: Option<Calendar>,
 }
 
 impl Call {
     pub fn new(arguments: Arguments, transport: Transport) -> Self {
-        Self { arguments, transport, access: Access::default(), local_zone: None, deadline: Deadline::NEVER }
+        let is_local = matches!(transport, Transport::Cli | Transport::McpStdio);
+        let uid = is_local.then(uzers::get_current_uid);
+        Self {
+            arguments,
+            transport,
+            access: Access::default(),
+            local_zone: None,
+            deadline: Deadline::NEVER,
+            uid,
+            calendar: None,
+        }
     }
 }

@@ -3,9 +3,10 @@
 use std::cell::{Cell, OnceCell, RefCell};
 
 use gpulore_model::text::{bounded, inert};
-use gpulore_model::time::{local_zone_name, parse_time};
+use gpulore_model::time::{Calendar, MINUTE_MS, local_zone_name, parse_time};
 use gpulore_model::{
-    Capabilities, Deadline, Hints, History, Live, PresentQuery, Querier, ReadError, Snapshot, Timestamp,
+    Allocations, Capabilities, Deadline, Hints, History, Live, PresentQuery, Process, Querier, ReadError, Snapshot,
+    Timestamp, Vitals, Window,
 };
 
 use crate::call::Call;
@@ -22,7 +23,10 @@ pub(crate) struct Context<'a> {
     pub now: Timestamp,
     pub is_for_an_agent: bool,
     pub hides_processes: bool,
-    hides_gpus: bool,
+    pub hides_gpus: bool,
+    /// Who asks, where that is known.
+    uid: Option<u32>,
+    calendar: OnceCell<Calendar>,
     live: &'a dyn Live,
     hints: RefCell<Hints>,
     /// Opened on first use, so that a live question never waits for the store.
@@ -43,6 +47,8 @@ impl<'a> Context<'a> {
             is_for_an_agent: call.transport.is_for_an_agent(),
             hides_processes: recorder.hides_processes || call.access.hide_processes,
             hides_gpus: recorder.hides_gpus || call.access.gpus.is_some(),
+            uid: call.uid,
+            calendar: call.calendar.clone().map_or_else(OnceCell::new, OnceCell::from),
             recorder,
             live,
             hints: RefCell::default(),
@@ -86,6 +92,37 @@ impl<'a> Context<'a> {
         self.live.snapshot()
     }
 
+    pub fn vitals(&self, process: &Process) -> Vitals {
+        self.live.vitals(process)
+    }
+
+    /// The allocations that hold now.
+    pub fn allocations(&self) -> Result<Allocations, ReadError> {
+        if !self.capabilities.knows_the_present {
+            return Ok(self.live.allocations());
+        }
+        let mut recent = self.querier()?.allocations(Window::new(self.now - self.lag_ms(), self.now + 1))?;
+        recent.items.retain(|allocation| !allocation.has_ended);
+        Ok(recent)
+    }
+
+    /// How old the last word of a job or an allocation may be for it to be going on still. 0 if nothing records.
+    pub fn lag_ms(&self) -> i64 {
+        match self.recorder.recording {
+            Recording::Fleet => 3 * MINUTE_MS,
+            Recording::Off if !self.recorder.simulated => 0,
+            _ => MINUTE_MS,
+        }
+    }
+
+    /// Who asks, as a process's `user` would name them. The demo's users are made up, so it has none.
+    pub fn user_name(&self) -> Option<String> {
+        let uid = self.uid.filter(|_| !self.recorder.simulated)?;
+        Some(
+            uzers::get_user_by_uid(uid).map_or_else(|| uid.to_string(), |user| bounded(&user.name().to_string_lossy())),
+        )
+    }
+
     /// The present, if it is known anyway: a historical question never loads the driver.
     pub fn snapshot_if_recording(&self, needed: &PresentQuery) -> Option<Snapshot> {
         self.recorder.knows_the_present().then(|| self.snapshot(needed).ok()).flatten()
@@ -104,6 +141,13 @@ impl<'a> Context<'a> {
             self.note_zone(&local_zone_name());
         }
         Ok(time.map(|time| time.at))
+    }
+
+    /// The asker's, or else this process's.
+    pub fn calendar(&self) -> &Calendar {
+        let calendar = self.calendar.get_or_init(|| Calendar::local(self.now));
+        self.note(format!("Days and months are those of the zone {}.", inert(&bounded(calendar.zone()))));
+        calendar
     }
 
     fn note_zone(&self, zone: &str) {

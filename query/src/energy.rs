@@ -6,6 +6,8 @@ use crate::context::Context;
 use crate::error::Error;
 use crate::period::{Period, series_of};
 
+pub(crate) const JOULES_PER_KWH: f64 = 3.6e6;
+
 /// Continues with the GPUs that it concerns.
 pub(crate) const FROM_POWER: &str = "Energy was integrated from power, for want of a counter, on";
 

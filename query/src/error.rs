@@ -18,6 +18,7 @@ pub enum ErrorKind {
     Failed,
     /// The caller has gone, so only the audit log sees this.
     Cancelled,
+    UnknownJob,
 }
 
 /// The message names the cause and, where there is one, the remedy.

@@ -6,6 +6,7 @@
 
 mod arguments;
 mod blame;
+mod breakdown;
 mod call;
 mod compat;
 mod context;
@@ -16,7 +17,10 @@ mod envelope;
 mod error;
 mod export;
 mod figures;
+mod findings;
 mod flags;
+mod jobs;
+mod latest_lists;
 mod moment;
 mod number;
 mod period;
@@ -38,6 +42,7 @@ mod trend;
 pub mod answer {
     pub use crate::envelope::Envelope;
     pub use crate::figures::{CounterFigures, Figures, GaugeFigures, Trend};
+    pub use crate::jobs::{Bottleneck, BottleneckKind, Chart, Cpu, JobSummary, Outcome, TimeSpent};
     pub use crate::moment::Sampled;
     pub use crate::number::Number;
     pub use crate::period::Span;
@@ -47,7 +52,7 @@ pub mod answer {
     pub use crate::trend::Direction;
 }
 
-pub use arguments::{Arguments, resolve_local_times};
+pub use arguments::{Arguments, calendar_for, resolve_local_times};
 pub use call::{Call, Transport};
 pub use diagnosis::{Evaluator, Fitness, Machine, Requirements};
 pub use engine::Engine;

@@ -1,8 +1,10 @@
 //! What every live question starts from: its GPUs as they are now, or as they were at `at`.
 
+use std::collections::BTreeSet;
+
 use gpulore_model::{
-    EventKind, EventQuery, Gpu, GpuId, GpuStatus, ListDetail, LiveGpu, Metric, PresentQuery, ProcessSample, Reading,
-    Severity, Snapshot, Subject, Timestamp, Window,
+    Allocations, EventKind, EventQuery, Gpu, GpuId, GpuStatus, ListDetail, LiveGpu, Metric, PresentQuery,
+    ProcessSample, Reading, Severity, Snapshot, Subject, Timestamp, Window,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -20,7 +22,7 @@ pub(crate) struct At {
     pub which: Which,
     /// A past moment to answer for: RFC 3339, Unix time, `now-2h`, `2h ago`, or a local `2026-03-01 14:05` or
     /// `03:12`. Default: now.
-    at: Option<String>,
+    pub at: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -62,6 +64,12 @@ impl State {
         self.reading.as_ref()?.values.get(&metric).copied()
     }
 
+    /// What a new process could take.
+    pub fn memory_free_mib(&self) -> Option<f64> {
+        let taken = self.value(Metric::MemoryUsed)? + self.value(Metric::MemoryReserved).unwrap_or(0.0);
+        Some((self.value(Metric::MemoryTotal)? - taken).max(0.0))
+    }
+
     pub fn whole(&self, metric: Metric) -> Option<i64> {
         self.value(metric).map(whole)
     }
@@ -77,12 +85,8 @@ impl Moment {
     }
 
     /// For a question that will ask for the process lists.
-    pub fn observe_processes(context: &Context, at: &At) -> Result<Self, Error> {
-        Self::read(
-            context,
-            at,
-            &PresentQuery { with_processes: true, ..at.which.present(&[Metric::ProcessListPartial]) },
-        )
+    pub fn observe_processes(context: &Context, at: &At, metrics: &'static [Metric]) -> Result<Self, Error> {
+        Self::read(context, at, &PresentQuery { with_processes: true, ..at.which.present(metrics) })
     }
 
     fn read(context: &Context, At { which, at }: &At, needed: &PresentQuery) -> Result<Self, Error> {
@@ -167,6 +171,42 @@ impl Moment {
         let query =
             EventQuery { gpus, window, kinds: vec![EventKind::DriverChanged], min_severity: Severity::Info, limit: 1 };
         Ok(window.length_ms() > 0 && context.querier()?.events(&query)?.total > 0)
+    }
+
+    /// The selected GPUs, with the instances of one in MIG mode in its place.
+    pub fn devices(&self) -> Vec<&Gpu> {
+        let instances: Vec<&Gpu> = self.known.iter().filter(|gpu| gpu.is_mig()).collect();
+        let mut devices = Vec::new();
+        for gpu in &self.gpus {
+            let listed = devices.len();
+            devices.extend(instances.iter().copied().filter(|instance| instance.is_instance_of(gpu)));
+            if devices.len() == listed {
+                devices.push(gpu);
+            }
+        }
+        devices
+    }
+
+    /// The allocations that held at the moment.
+    pub fn allocations(&self, context: &Context) -> Result<Allocations, Error> {
+        if self.is_live() {
+            return Ok(context.allocations()?);
+        }
+        Ok(context.querier()?.allocations(Window::new(self.at, self.at + 1))?)
+    }
+
+    /// The ids of the jobs to which `device` was allocated. `None` where that is not known.
+    pub fn allocated_to(&self, allocations: &Allocations, device: &Gpu) -> Option<Vec<String>> {
+        let uuid = device.info.uuid.as_deref().filter(|_| !device.imported)?;
+        let mut own = allocations.of_gpu(physical(device, &self.known).info.uuid.as_deref()?)?;
+        own.retain(|allocation| allocation.mig_uuids.is_empty() || allocation.has_gpu(uuid));
+        let ids: BTreeSet<String> = own.iter().map(|allocation| allocation.job.to_string()).collect();
+        Some(ids.into_iter().collect())
+    }
+
+    /// Whether it is the present, rather than a stored moment.
+    pub fn is_live(&self) -> bool {
+        self.states.values().any(|state| state.processes.is_some())
     }
 
     pub fn state(&self, gpu: &Gpu) -> &State {

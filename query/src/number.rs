@@ -24,6 +24,11 @@ impl Number {
         Self::to_decimals(value, (digits - 1 - value.abs().log10().floor().clamp(-12.0, 12.0) as i32).max(0))
     }
 
+    /// To the cent, and finer where it is small.
+    pub(crate) fn money(value: f64) -> Self {
+        if value < 1e4 { Self::significant(value, 6) } else { Self::derived(value) }
+    }
+
     pub(crate) fn seconds(ms: i64) -> Self {
         Self(ms as f64 / 1000.0)
     }

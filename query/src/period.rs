@@ -1,5 +1,6 @@
 //! What every historical question starts from: its GPUs, its window, and how much of that was observed.
 
+use gpulore_model::text::quoted;
 use gpulore_model::time::{HOUR_MS, SECOND_MS, format_duration_ms, parse_duration_ms};
 use gpulore_model::{Aggregate, Detail, Gpu, GpuId, Metric, SeriesReader, SeriesRef, Subject, Timestamp, Window};
 use schemars::JsonSchema;
@@ -7,18 +8,18 @@ use serde::{Deserialize, Serialize};
 
 use crate::context::Context;
 use crate::error::in_argument;
+use crate::jobs::{Catalogue, Job, find};
 use crate::number::Number;
 use crate::render::Text;
-use crate::select::{Which, named, physical};
-use crate::{Error, Recording};
+use crate::select::{Which, listed, named, physical};
+use crate::{Error, ErrorKind, Recording};
 
 /// A GPU that reports none of these was not observed. Each alone is missing on some GPU or in some log.
 const SIGNS_OF_LIFE: [Metric; 5] =
     [Metric::GpuUtilization, Metric::MemoryUsed, Metric::PowerDraw, Metric::Temperature, Metric::ProcessCount];
 /// The share of a window that must be observed for an answer to be complete.
 pub(crate) const COMPLETE_COVERAGE: f64 = 0.99;
-pub(crate) const SESSION_NOTE: &str =
-    "Recording runs only while an agent is connected; run `gpulore serve` for lasting history.";
+pub(crate) const SESSION_NOTE: &str = "Recording runs only while an agent is connected, or `gpulore run` or `top` is open; run `gpulore serve` for lasting history.";
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 pub(crate) struct When {
@@ -37,9 +38,29 @@ pub(crate) struct Scope {
     pub which: Which,
     #[serde(flatten)]
     pub when: When,
+    /// A job, as in get_job_report: sets the GPUs and the default window.
+    pub job: Option<String>,
 }
 
 impl When {
+    fn is_given(&self) -> bool {
+        self.window.is_some() || self.start.is_some() || self.end.is_some()
+    }
+
+    /// Takes the month that `text` names, as far as it has passed.
+    pub fn set_month(&mut self, context: &Context, text: &str) -> Result<(), Error> {
+        if self.is_given() {
+            return Err(Error::bad_argument("month takes no window, start or end"));
+        }
+        let wrong =
+            || Error::bad_argument(format!("month: {} is no month; write it like 2026-11, or last", quoted(text)));
+        let month = context.calendar().month(text, context.now).ok_or_else(wrong)?;
+        let end = if month.start < context.now { month.end.min(context.now) } else { month.end };
+        self.start = Some(month.start.to_string());
+        self.end = Some(end.to_string());
+        Ok(())
+    }
+
     /// `None` for `all`.
     fn resolve(&self, context: &Context, default_ms: i64) -> Result<Option<Window>, Error> {
         let start = context.time("start", self.start.as_deref())?;
@@ -97,7 +118,10 @@ pub(crate) struct Period {
     pub resolution_ms: i64,
     /// For each GPU, how much of the window it was observed for.
     pub observed_ms: Vec<i64>,
+    lead: Metric,
     lead_detail: Detail,
+    /// The one that was asked about.
+    pub job: Option<Job>,
 }
 
 impl Period {
@@ -118,13 +142,35 @@ impl Period {
     }
 
     /// The GPUs and the window as they were asked for.
-    pub fn select(context: &Context, Scope { which, when }: &Scope, default_ms: i64) -> Result<Self, Error> {
-        let asked = when.resolve(context, default_ms)?;
-        context.set_hints(which.hints(Some(asked.unwrap_or(Window::ALL).start)));
+    pub fn select(context: &Context, Scope { which, when, job }: &Scope, default_ms: i64) -> Result<Self, Error> {
+        let mut asked = when.resolve(context, default_ms)?;
+        // A job is looked for in all that is stored.
+        context.set_hints(which.hints(Some(asked.filter(|_| job.is_none()).unwrap_or(Window::ALL).start)));
         let inventory = context.querier()?.gpus()?;
+        if job.is_some() && which.host.is_some() {
+            // An unknown host is refused as such, rather than as one without the job.
+            which.choose(&inventory, |_| true)?;
+        }
+        let look_up = |text| find(&Catalogue::open(context, &inventory, which.host.as_deref())?, text);
+        let job = job.as_deref().map(look_up).transpose()?;
+        if let Some(job) = job.as_ref().filter(|_| !when.is_given()) {
+            asked = Some(job.window);
+        }
         let has_samples = |gpu: &Gpu| gpu.recorded.and_then(|all| all.intersect(asked.unwrap_or(all))).is_some();
-        let gpus = which.choose(&inventory, |gpu| !(gpu.imported || gpu.retired) || has_samples(gpu))?;
-        which.note_narrowing(context, &gpus, &inventory);
+        let of_the_job = job.as_ref().filter(|job| !job.gpus.is_empty());
+        let is_the_jobs =
+            |gpu: &Gpu| of_the_job.is_some_and(|job| job.gpus.iter().any(|own| own.id == physical(gpu, &inventory).id));
+        let mut gpus =
+            which.choose(&inventory, |gpu| !(gpu.imported || gpu.retired) || has_samples(gpu) || is_the_jobs(gpu))?;
+        if let Some(job) = of_the_job {
+            gpus.retain(is_the_jobs);
+            if gpus.is_empty() {
+                let own = listed(&job.gpus.iter().collect::<Vec<_>>());
+                return Err(Error::new(ErrorKind::UnknownGpu, format!("that GPU is not one of the job's: {own}")));
+            }
+        } else {
+            which.note_narrowing(context, &gpus, &inventory);
+        }
         let recorded = gpus.iter().filter_map(|gpu| gpu.recorded).reduce(Window::union);
         let window = asked.or(recorded).unwrap_or(Window::new(context.now - default_ms, context.now));
         Ok(Self {
@@ -133,17 +179,28 @@ impl Period {
             inventory,
             window,
             resolution_ms: 0,
+            lead: Metric::GpuUtilization,
             lead_detail: Detail::Mean,
+            job,
         })
+    }
+
+    /// Shortens a default window to the time since recording began.
+    pub fn begin_with_the_recording(&mut self, scope: &Scope) {
+        let began = self.gpus.iter().filter_map(|gpu| Some(gpu.recorded?.start)).min();
+        if scope.when.window.is_none() && scope.when.start.is_none() && self.job.is_none() {
+            self.window.start = began.filter(|&began| self.window.contains(began)).unwrap_or(self.window.start);
+        }
     }
 
     /// Widens the window to what is stored, finds how much of it was observed, and notes what was not.
     pub fn measure(&mut self, context: &Context, lead: Metric) -> Result<(), Error> {
         let querier = context.querier()?;
-        if self.probe(context, querier, lead)? {
-            self.widen(querier, lead)?;
+        self.lead = lead;
+        if self.probe(context, querier)? {
+            self.widen(querier)?;
             context.note("Only hourly summaries are left of this time, so the window was widened to whole hours.");
-            self.probe(context, querier, lead)?;
+            self.probe(context, querier)?;
         }
         if self.observed_ms.iter().all(|&ms| ms == 0) {
             note_nothing_observed(context, "in this window")?;
@@ -162,7 +219,8 @@ impl Period {
     }
 
     /// Sets the coverage and the resolution. True if an end of the window lies where only summaries are left.
-    fn probe(&mut self, context: &Context, querier: &dyn SeriesReader, lead: Metric) -> Result<bool, Error> {
+    fn probe(&mut self, context: &Context, querier: &dyn SeriesReader) -> Result<bool, Error> {
+        let lead = self.lead;
         let mut widened = false;
         (self.observed_ms, self.resolution_ms) = (vec![0; self.gpus.len()], 0);
         let others: Vec<Metric> = SIGNS_OF_LIFE.into_iter().filter(|&metric| metric != lead).collect();
@@ -190,15 +248,17 @@ impl Period {
         Ok(widened)
     }
 
-    fn widen(&mut self, querier: &dyn SeriesReader, lead: Metric) -> Result<(), Error> {
-        let series = series_of(&self.gpus, &[&[lead][..], &SIGNS_OF_LIFE].concat());
-        let is_summarized = |at: Timestamp| -> Result<bool, Error> {
-            Ok(querier.aggregates(&series, Window::new(at, at + 1), Detail::Mean)?.iter().any(|found| found.widened))
-        };
+    fn widen(&mut self, querier: &dyn SeriesReader) -> Result<(), Error> {
         let Window { start, end } = self.window;
-        self.window.start = if is_summarized(start)? { start.floor(HOUR_MS) } else { start };
-        self.window.end = if is_summarized(end - 1)? { end.ceil(HOUR_MS) } else { end };
+        self.window.start = if self.is_summarized(querier, start)? { start.floor(HOUR_MS) } else { start };
+        self.window.end = if self.is_summarized(querier, end - 1)? { end.ceil(HOUR_MS) } else { end };
         Ok(())
+    }
+
+    /// Whether only the summary is left of the hour in which `at` lies.
+    pub fn is_summarized(&self, querier: &dyn SeriesReader, at: Timestamp) -> Result<bool, Error> {
+        let series = series_of(&self.gpus, &[&[self.lead][..], &SIGNS_OF_LIFE].concat());
+        Ok(querier.aggregates(&series, Window::new(at, at + 1), Detail::Mean)?.iter().any(|found| found.widened))
     }
 
     /// The places in `gpus` of those that were observed for less than `share` of the window.

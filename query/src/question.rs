@@ -24,6 +24,10 @@ pub(crate) trait Question {
     const CSV: Option<fn(&Self::Answer) -> Csv> = None;
     /// What the flag `--exit-code` does, if the command has it.
     const EXIT_CODE: Option<ExitCode<Self::Answer>> = None;
+    /// The argument that the command also takes as its first word.
+    const FIRST_WORD: Option<&str> = None;
+    /// What the flag `--ids` prints, if the command has it.
+    const IDS: Option<Ids<Self::Answer>> = None;
 
     type Arguments: DeserializeOwned + JsonSchema;
     /// Give a field that is added later `#[serde(default)]`, so that an older server's answer can still be shown.
@@ -39,6 +43,9 @@ pub(crate) trait Question {
         false
     }
 }
+
+/// The UUIDs that an answer offers, or `None` if they are too few.
+pub(crate) type Ids<A> = fn(&A) -> Option<Vec<String>>;
 
 pub(crate) struct ExitCode<A> {
     pub help: &'static str,

@@ -94,6 +94,8 @@ pub struct ProcessName {
     pub gpu_uuid: Option<String>,
     /// `compute` or `graphics`.
     pub r#type: String,
+    #[serde(default)]
+    pub job_id: String,
 }
 
 impl ProcessName {
@@ -102,6 +104,7 @@ impl ProcessName {
             host: gpu.host.clone(),
             pid: process.pid,
             labels: process.into(),
+            job_id: process.job_id(),
             gpu_index: gpu.index(),
             gpu_uuid: gpu.info.uuid.clone(),
             r#type: if process.kind == ProcessKind::Graphics { "graphics" } else { "compute" }.into(),
@@ -122,11 +125,12 @@ impl ProcessName {
         joined([self.labels.name.as_deref(), self.labels.script.as_deref()], " ")
     }
 
-    /// Its pod, Slurm job or container.
+    /// Its run, pod, Slurm job or container.
     pub(crate) fn workload(&self) -> Option<String> {
         let labels = &self.labels;
         let pod = labels.pod.as_deref().and_then(|pod| joined([labels.namespace.as_deref(), Some(pod)], "/"));
-        (pod.map(|pod| format!("pod {pod}")))
+        (labels.run.as_ref().map(|run| format!("run {run}")))
+            .or_else(|| pod.map(|pod| format!("pod {pod}")))
             .or_else(|| labels.slurm_job.as_ref().map(|job| format!("job {job}")))
             .or_else(|| labels.container_id.as_ref().map(|container| format!("container {container:.12}")))
     }
@@ -148,6 +152,15 @@ impl From<&Process> for Owner {
     fn from(process: &Process) -> Self {
         let Process { user, script, slurm_job, pod, namespace, .. } = process.clone();
         Self { user, script, slurm_job, pod, namespace, job_id: process.job_id() }
+    }
+}
+
+impl Owner {
+    /// For an id that tells the job from later ones of its name.
+    pub(crate) fn set_job_id(owner: &mut Option<Self>, job_id: Option<String>) {
+        if let Some((owner, job_id)) = owner.as_mut().zip(job_id) {
+            owner.job_id = job_id;
+        }
     }
 }
 

@@ -12,6 +12,8 @@ use crate::{Error, ErrorKind};
 pub(crate) struct Which {
     /// One physical GPU, numbered from 0 as in nvidia-smi. Leave it out for all GPUs.
     pub index: Option<u32>,
+    /// Several physical GPUs, in place of `index`.
+    pub indices: Option<Vec<u32>>,
     /// One GPU or MIG instance, by its UUID.
     pub uuid: Option<String>,
     /// One machine of a fleet, or one imported log.
@@ -20,7 +22,7 @@ pub(crate) struct Which {
 
 impl Which {
     pub fn names_one(&self) -> bool {
-        self.index.is_some() || self.uuid.is_some()
+        self.index.is_some() || self.indices.is_some() || self.uuid.is_some()
     }
 
     pub fn hints(&self, since: Option<Timestamp>) -> Hints {
@@ -35,6 +37,7 @@ impl Which {
     fn matches(&self, gpu: &Gpu) -> bool {
         self.host.as_ref().is_none_or(|host| *host == gpu.host)
             && self.index.is_none_or(|index| gpu.index() == Some(index))
+            && self.indices.as_ref().is_none_or(|indices| gpu.index().is_some_and(|index| indices.contains(&index)))
             && self.uuid.as_ref().map_or(!gpu.is_mig(), |uuid| gpu.has_uuid(uuid))
     }
 
@@ -43,7 +46,8 @@ impl Which {
     pub fn choose(&self, known: &[Gpu], expected: impl Fn(&Gpu) -> bool) -> Result<Vec<Gpu>, Error> {
         let mut chosen: Vec<Gpu> = known.iter().filter(|gpu| self.matches(gpu)).cloned().collect();
         let is_named = self.names_one() || self.host.is_some();
-        if is_named && chosen.is_empty() {
+        let is_absent = |index: &u32| chosen.iter().all(|gpu| gpu.index() != Some(*index));
+        if (is_named && chosen.is_empty()) || self.indices.iter().flatten().any(is_absent) {
             return Err(self.unknown(known));
         }
         let in_named_log = |gpu: &Gpu| self.host.is_some() && gpu.imported;
@@ -69,6 +73,7 @@ impl Which {
     fn unknown(&self, known: &[Gpu]) -> Error {
         let asked = [
             self.index.map(|index| format!("index {index}")),
+            self.indices.as_ref().map(|indices| format!("each of the indices {indices:?}")),
             self.uuid.as_deref().map(|uuid| format!("uuid {}", quoted(uuid))),
             self.host.as_deref().map(|host| format!("host {}", quoted(host))),
         ];

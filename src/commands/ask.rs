@@ -1,5 +1,8 @@
 //! `gpulore <question>`.
 
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
 use gpulore_model::text::inert;
 use gpulore_query::answer::Envelope;
 use gpulore_query::{Call, Error, ErrorKind, Transport};
@@ -12,9 +15,11 @@ use crate::owner::Connection;
 use crate::recorder::Role;
 use crate::settings::Settings;
 
+const ASK_AGAIN_AFTER: Duration = Duration::from_secs(2);
+
 /// Gives the exit status.
 pub fn run(settings: &Settings, asked: Asked) -> anyhow::Result<i32> {
-    let Asked { question, arguments, format, exit_code } = asked;
+    let Asked { question, arguments, format, exit_code, wait_ms } = asked;
     let call = Call::new(arguments, Transport::Cli);
     let ask = || -> anyhow::Result<Result<String, Error>> {
         Ok(match connect(settings, Role::OneCommand)? {
@@ -23,14 +28,29 @@ pub fn run(settings: &Settings, asked: Asked) -> anyhow::Result<i32> {
             own => own.backend().ask(question, &call),
         })
     };
-    let json = match ask()? {
-        // The owner left in the middle of the call.
-        Err(error) if error.kind == ErrorKind::Unreachable && settings.source.url.is_none() => ask()??,
-        answer => answer?,
+    let answer = || -> anyhow::Result<String> {
+        Ok(match ask()? {
+            // The owner left in the middle of the call.
+            Err(error) if error.kind == ErrorKind::Unreachable && settings.source.url.is_none() => ask()??,
+            answer => answer?,
+        })
     };
+    let began = Instant::now();
+    let mut json = answer()?;
+    while let Some(wait) = wait_ms.map(|ms| Duration::from_millis(ms as u64))
+        && began.elapsed() < wait
+        && question.ids(&json)?.is_none()
+    {
+        std::thread::sleep(ASK_AGAIN_AFTER.min(wait.saturating_sub(began.elapsed())));
+        json = answer()?;
+    }
     match format {
         Format::Text => print(&question.text(&json)?)?,
         Format::Json => print(&(as_inert_json(&json) + "\n"))?,
+        Format::Ids => {
+            let ids = question.ids(&json)?.context("too few GPUs are free; `gpulore free` without --ids says why")?;
+            print(&(inert(&ids.join(",")) + "\n"))?;
+        }
         Format::Csv => {
             print(&question.csv(&json)?)?;
             for note in serde_json::from_str::<Envelope<()>>(&json)?.notes {
@@ -38,5 +58,6 @@ pub fn run(settings: &Settings, asked: Asked) -> anyhow::Result<i32> {
             }
         }
     }
+    ensure!(wait_ms.is_none() || question.ids(&json)?.is_some(), "too few GPUs became free in that time");
     Ok(if exit_code { question.exit_status(&json)? } else { 0 })
 }

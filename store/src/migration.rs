@@ -1,10 +1,12 @@
-//! Gives digests to the days that lack them, as all of format 1's do. A recorder does so in the background, the latest
-//! days first. Each commit stands alone and changes no answer, so it can stop at any point and go on at the next start.
+//! Gives digests, unused time and memory to the days that lack them, as those of earlier releases do. A recorder does so
+//! in the background, the latest days first. Each commit stands alone, so it can stop anywhere and go on at the next start.
 
 use std::time::{Duration, Instant};
 
 use crate::error::Result;
-use crate::segment::digests::{days_without_digest, digest_day};
+use crate::file::slabs::Packer;
+use crate::segment::digests::days_without_digest;
+use crate::segment::ledgers::update_day;
 use crate::shared::Shared;
 
 /// How long one commit may keep sealing waiting.
@@ -28,11 +30,12 @@ impl Migration {
             return Ok(false);
         }
         shared.condition.lock().migration = Some((self.done, self.done + waiting.len()));
-        let count = shared.commit(&mut shared.main.writer(), |tables, _| {
+        let count = shared.commit(&mut shared.main.writer(), |tables, meta| {
+            let mut packer = Packer::new(meta.commit);
             let began = Instant::now();
             let mut count = 0;
             for &(gpu, day) in waiting.iter().rev().take_while(|_| began.elapsed() < BATCH) {
-                digest_day(tables, gpu, day)?;
+                update_day(tables, &mut packer, gpu, day)?;
                 count += 1;
             }
             Ok(count)

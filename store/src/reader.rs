@@ -10,27 +10,32 @@ use std::time::Duration;
 use gpulore_model::{
     Aggregate, Allocations, Caveat, Deadline, Detail, Episode, EventQuery, EventReader, EventRecord, Extent,
     FindingReader, Gpu, GpuId, Grouping, InventoryReader, JobAccount, JobQuery, JobReader, JobSpan, ListDetail, Metric,
-    Page, ProcessQuery, ProcessReader, ProcessRecord, ProcessSample, Querier, ReadError, Reading, SeriesId,
-    SeriesReader, SeriesRef, Step, Steps, Subject, Timestamp, TopK, UsageReport, Window,
+    Page, ProcessFilter, ProcessQuery, ProcessReader, ProcessRecord, ProcessSample, ProcessUsage, Querier, ReadError,
+    Reading, SeriesId, SeriesReader, SeriesRef, Step, Steps, Subject, Timestamp, TopK, Usage, UsageKey, UsageReport,
+    Window,
 };
 
 use crate::codec::time::times_in;
 use crate::error::{Fault, Result};
 use crate::query::aggregate::aggregate;
 use crate::query::events::{read_episodes, read_events};
-use crate::query::jobs::{read_accounts, read_allocations, read_jobs};
+use crate::query::jobs::{read_jobs, read_usage_of};
 use crate::query::moment::{list_at, reading_at};
 use crate::query::pieces::{Piece, split_into_pieces};
 use crate::query::processes::process_steps;
 use crate::query::ranking::ranked_processes;
 use crate::query::snapshot::Snapshot;
 use crate::query::steps::series_steps;
-use crate::query::usage::usage_report;
+use crate::query::usage::{usage_by_both, usage_report};
 use crate::segment::reader::{Reuse, Segments, series_of};
+use crate::segment::schedule::{read_accounts, read_allocations};
 use crate::shared::Shared;
 
 /// Over all the series of one call. They take 48 bytes each.
 const MAX_STEPS: usize = 4_000_000;
+
+const LACKS_WASTE: &str = "Unused hours and memory-hours leave out some hours that an earlier release stored; \
+    `gpulore serve` adds them in the background, where the samples are left.";
 
 pub(crate) struct StoreReader<'a> {
     shared: &'a Shared,
@@ -221,6 +226,15 @@ impl ProcessReader for StoreReader<'_> {
     ) -> Result<UsageReport, ReadError> {
         self.read(|snapshot| usage_report(&snapshot.segments, gpus, &times_in(window), grouping, top))
     }
+
+    fn usage_by_both(
+        &self,
+        gpus: &[GpuId],
+        window: Window,
+        groupings: [Grouping; 2],
+    ) -> Result<Vec<([UsageKey; 2], Usage)>, ReadError> {
+        self.read(|snapshot| usage_by_both(&snapshot.segments, gpus, &times_in(window), groupings))
+    }
 }
 
 impl JobReader for StoreReader<'_> {
@@ -228,8 +242,12 @@ impl JobReader for StoreReader<'_> {
         self.read(|snapshot| read_jobs(&snapshot.segments, query))
     }
 
+    fn usage_of(&self, gpus: &[GpuId], window: Window, filter: &ProcessFilter) -> Result<Vec<ProcessUsage>, ReadError> {
+        self.read(|snapshot| read_usage_of(&snapshot.segments, gpus, &times_in(window), filter))
+    }
+
     fn job_accounts(&self, window: Window) -> Result<Vec<JobAccount>, ReadError> {
-        self.read(|snapshot| read_accounts(snapshot, &times_in(window)))
+        self.read(|snapshot| read_accounts(&snapshot.segments, &times_in(window)))
     }
 }
 
@@ -247,7 +265,7 @@ impl FindingReader for StoreReader<'_> {
 
 impl Querier for StoreReader<'_> {
     fn allocations(&self, window: Window) -> Result<Allocations, ReadError> {
-        self.read(|snapshot| read_allocations(snapshot, &times_in(window)))
+        self.read(|snapshot| read_allocations(&snapshot.segments, &times_in(window)))
     }
 
     fn caveats(&self) -> Vec<Caveat> {
@@ -258,6 +276,8 @@ impl Querier for StoreReader<'_> {
         let more = damage.len().checked_sub(MOST_NOTES + 1).map(|more| format!("So are {} more stretches.", more + 1));
         let age_ms = self.shared.age_ms();
         let of_the_store = self.shared.condition.lock().caveats(age_ms);
-        notes.chain(more).chain(of_the_store).map(|note| Caveat { note, incomplete: true }).collect()
+        let outdated =
+            snapshot.segments.lacks_waste.get().then(|| Caveat { note: LACKS_WASTE.into(), incomplete: false });
+        notes.chain(more).chain(of_the_store).map(|note| Caveat { note, incomplete: true }).chain(outdated).collect()
     }
 }

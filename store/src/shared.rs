@@ -90,7 +90,10 @@ impl Shared {
         let head = self.head.lock().state.clone();
         let tables = self.main.read()?;
         let summaries = self.summaries.of(tables.rows())?;
-        Ok(Snapshot { segments: Segments::sharing(tables, head.buffers.clone(), summaries), head })
+        let mut segments = Segments::sharing(tables, head.buffers.clone(), summaries);
+        segments.inventory = Some(head.inventory.clone());
+        segments.open_accounts = head.accounts.clone();
+        Ok(Snapshot { segments, head })
     }
 
     /// Says in `status` and in a lasting event that some of `times` is missing.

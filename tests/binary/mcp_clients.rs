@@ -65,7 +65,10 @@ fn the_handshake_waits_for_neither_the_driver_nor_the_store() {
     let held = std::fs::File::open(node.path("data/owner.lock")).unwrap();
     held.lock().unwrap();
     let mut agent = node.agent(&[]);
-    assert_eq!(agent.request("tools/list", json!({}))["result"]["tools"].as_array().unwrap().len(), 12);
+    assert_eq!(
+        agent.request("tools/list", json!({}))["result"]["tools"].as_array().unwrap().len(),
+        gpulore_query::registry().len()
+    );
     drop(held);
     assert_eq!(agent.tool("get_peak_utilization", json!({}))["gpus"], json!([]));
     agent.stdin.take();

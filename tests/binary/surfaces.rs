@@ -78,6 +78,9 @@ fn every_question_prints_a_table() {
         ("usage --group-by user", "root"),
         ("diagnose", "Verdict: "),
         ("status", "store_bytes"),
+        ("jobs", "pid:4001"),
+        ("job 4001", "Bottleneck: "),
+        ("free", "FREE MiB"),
     ] {
         let outcome = node.run(&question.split(' ').collect::<Vec<_>>());
         assert!(
@@ -100,6 +103,27 @@ fn a_hosts_metric_is_stored_asked_for_and_scraped() {
     assert!(both["hosts"][0]["max"].as_array().unwrap().iter().any(Value::is_number), "{both}");
     assert!(node.get("/metrics").1.contains("\ngpulore_host_memory_usage_bytes{host_name="));
     assert_eq!(node.run(&["export", "--metrics", "host_cpu_percent"]).code, Some(2));
+}
+
+#[test]
+fn only_a_gpu_with_room_is_offered_and_a_script_can_wait_for_one() {
+    let mut node = Node::new("gpus=2; gpu0.mem_used_mib=9000; gpu0.compute=4001:8900; gpu1.mem_used_mib=0");
+    node.stage_process(4001, &["/usr/bin/python3", "train.py"], "/user.slice", 100);
+    node.serve(&[]);
+    eventually_eq(|| node.ask("processes")["count"].clone(), json!(1));
+    assert_eq!(node.run(&["free", "--ids"]).stdout.trim(), uuid(1));
+    assert_eq!(node.ask("free")["passed_over"][0]["reason"], "it has a compute process");
+    assert_eq!(column(&node.ask("free?memory_mib=1GiB")["gpus"], "index"), json!([1, 0]));
+    for flags in
+        [&["--count", "2"][..], &["--memory-mib", "4TiB"], &["--idle-for", "1h"], &["--count", "2", "--wait", "100ms"]]
+    {
+        let refused = node.run(&[&["free", "--ids"], flags].concat());
+        assert!(refused.code == Some(1) && refused.stdout.is_empty(), "{flags:?}: {refused:?}");
+    }
+    node.drive("gpu0.mem_used_mib=0; gpu0.compute=");
+    let both = node.run(&["free", "--ids", "--count", "2", "--wait", "1m"]);
+    assert_eq!(both.stdout.trim(), format!("{},{}", uuid(1), uuid(0)));
+    assert_eq!(node.get("/api/v1/job?job=nothing").0, 404);
 }
 
 #[test]

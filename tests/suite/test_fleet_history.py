@@ -130,6 +130,22 @@ def test_processes_are_the_nodes_own(pair, narrowing):
             same(mine, theirs, "last_seen", "running")
 
 
+def test_jobs_are_the_nodes_own(pair):
+    own, fleets = pair.ask("jobs", limit=8)
+    assert fleets["count"] == own["count"] > 0
+    for mine, theirs in zip(own["jobs"], fleets["jobs"], strict=True):
+        same(mine, theirs, "name", "user", "gpu_indices", "started_at")
+    longest = pair.ask("jobs", sort="gpu_hours", user="nlp", limit=1)[0]["jobs"][0]["job_id"]
+    mine, theirs = (side.ask("job", job=longest) for side in (pair.node, pair.hub))
+    same(mine, theirs, "job_id", "gpu_indices", "peak_memory_mib")
+    close(mine, theirs, "mean_utilization_percent", rel=0.03)
+
+
+def test_the_same_gpus_have_room(pair):
+    own, fleets = (side.ask("free", memory_mib="1GiB") for side in (pair.node, pair.hub))
+    assert {row["uuid"] for row in fleets["gpus"]} == {row["uuid"] for row in own["gpus"]} != set()
+
+
 def test_the_fastest_growing_process_is_found(pair):
     ((own, fleets),) = pair.rows("process-history", "processes", sort="growth", limit=1, name="serve")
     same(own, fleets, "gpu_uuid", "name")

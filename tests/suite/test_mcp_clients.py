@@ -22,7 +22,7 @@ ARGUMENTS = {
 async def call_every_tool(client):
     async with client as agent:
         tools = (await agent.list_tools()).tools
-        assert len(tools) == 12
+        assert len(tools) == 15
         for offered in tools:
             assert offered.annotations.read_only_hint and not offered.annotations.open_world_hint
             result = await agent.call_tool(offered.name, ARGUMENTS.get(offered.name, {}))

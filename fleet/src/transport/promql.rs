@@ -44,6 +44,10 @@ impl Matchers {
         self.with(attribute, "=~", &Vec::from_iter(values).join("|"))
     }
 
+    pub fn starting_with(self, attribute: &str, prefix: &str) -> Self {
+        self.with(attribute, "=~", &format!("(?s){}.*", pattern(prefix)))
+    }
+
     /// In any letter case.
     pub fn containing(self, attribute: &str, part: &str) -> Self {
         self.with(attribute, "=~", &format!("(?is).*{}.*", pattern(part)))

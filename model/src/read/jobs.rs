@@ -5,13 +5,16 @@ use std::sync::Arc;
 
 use super::page::Page;
 use super::processes::{ProcessOrder, ProcessQuery, ProcessReader};
-use crate::{GpuId, JobAccount, JobKey, Process, ProcessFilter, ProcessRecord, ReadError, Timestamp, Window};
+use crate::{
+    GpuId, Grouping, JobAccount, JobKey, Process, ProcessFilter, ProcessRecord, ProcessUsage, ReadError, Timestamp,
+    UsageGroup, UsageKey, Window,
+};
 
 /// The most processes that are read to find the jobs of a window.
 const MOST_PROCESSES: usize = 200_000;
 
 pub trait JobReader: ProcessReader {
-    /// The jobs that had a matching process on a GPU in the window, the one that started last first. By default they
+    /// The jobs that had a matching compute process on a GPU in the window, the one that started last first. By default they
     /// are grouped from those processes; a reader with an index of jobs can be quicker.
     fn jobs(&self, query: &JobQuery) -> Result<Page<JobSpan>, ReadError> {
         let JobQuery { gpus, window, filter, limit } = query.clone();
@@ -25,6 +28,20 @@ pub trait JobReader: ProcessReader {
         let total = jobs.len();
         jobs.truncate(limit);
         Ok(Page { total, items: jobs })
+    }
+
+    /// What each process and allocation used: at least those that match, and perhaps others too.
+    fn usage_of(
+        &self,
+        gpus: &[GpuId],
+        window: Window,
+        _filter: &ProcessFilter,
+    ) -> Result<Vec<ProcessUsage>, ReadError> {
+        let of_a_process = |UsageGroup { key, usage }| match key {
+            UsageKey::Process(gpu, process) => Some(ProcessUsage { gpu, process, usage }),
+            _ => None,
+        };
+        Ok(self.usage(gpus, window, Grouping::Process, None)?.groups.into_iter().filter_map(of_a_process).collect())
     }
 
     /// The accounts of this machine whose `since` to `until` touches `window`, in no order.
@@ -59,7 +76,9 @@ impl JobSpan {
     /// The one that started last first. Each has the first of its `records` as its `process`.
     pub fn all_of(records: &[ProcessRecord]) -> Vec<Self> {
         let mut by_key: HashMap<JobKey, Self> = HashMap::new();
-        for ProcessRecord { gpu, process, first_seen, last_seen, .. } in records {
+        for ProcessRecord { gpu, process, first_seen, last_seen, .. } in
+            records.iter().filter(|record| record.process.is_holder())
+        {
             let job = by_key.entry(process.job()).or_insert_with_key(|key| Self {
                 key: key.clone(),
                 gpus: Vec::new(),

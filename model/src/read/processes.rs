@@ -3,8 +3,8 @@
 use super::page::Page;
 use super::series::Step;
 use crate::{
-    GpuId, Grouping, ProcessFilter, ProcessRecord, ProcessSample, ReadError, Steps, Timestamp, TopK, UsageReport,
-    Window,
+    GpuId, Grouping, ProcessFilter, ProcessRecord, ProcessSample, ReadError, Steps, Timestamp, TopK, Usage, UsageKey,
+    UsageReport, Window,
 };
 
 /// Processes belong to physical GPUs, so those are the ones to ask about.
@@ -30,6 +30,18 @@ pub trait ProcessReader {
         grouping: Grouping,
         top: Option<TopK>,
     ) -> Result<UsageReport, ReadError>;
+
+    /// The same by two groupings at once, each of which [needs processes](Grouping::needs_processes). In no order.
+    fn usage_by_both(
+        &self,
+        _gpus: &[GpuId],
+        _window: Window,
+        _groupings: [Grouping; 2],
+    ) -> Result<Vec<([UsageKey; 2], Usage)>, ReadError> {
+        Err(ReadError::Refused(
+            "this history cannot group by two kinds of owner; give a day, host or gpu as one".into(),
+        ))
+    }
 }
 
 /// How much of a process list is needed. A reader may leave out the rest.

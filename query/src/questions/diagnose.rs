@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use gpulore_model::exported::word;
 use gpulore_model::time::{DAY_MS, SECOND_MS};
-use gpulore_model::{Action, Episode, FindingKind, Gpu, GpuStatus, Metric, Severity, Timestamp, Trouble};
+use gpulore_model::{Action, Episode, FindingKind, Gpu, GpuStatus, Metric, ProcessKind, Severity, Timestamp, Trouble};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -12,6 +12,7 @@ use crate::Error;
 use crate::context::Context;
 use crate::diagnosis::{self, Inquiry, NAMELESS_INDEX, Present, Report};
 use crate::envelope::Envelope;
+use crate::jobs::JobIds;
 use crate::number::Number;
 use crate::period::{Period, Scope, Span, reaches};
 use crate::question::{ExitCode, Question};
@@ -144,10 +145,7 @@ impl Question for Diagnose {
     fn answer(context: &Context, Arguments { scope, active, min_severity }: Arguments) -> Result<Answer, Error> {
         let mut period = Period::select(context, &scope, DAY_MS)?;
         let present = context.present_if_recording(&scope.which.present(&[]));
-        let began = period.gpus.iter().filter_map(|gpu| Some(gpu.recorded?.start)).min();
-        if scope.when.window.is_none() && scope.when.start.is_none() {
-            period.window.start = began.filter(|&began| period.window.contains(began)).unwrap_or(period.window.start);
-        }
+        period.begin_with_the_recording(&scope);
         period.measure(context, Metric::GpuUtilization)?;
         let gpus = period.physical();
         let is_all = scope.when.window.as_ref().is_some_and(|window| window.eq_ignore_ascii_case("all"));
@@ -196,7 +194,17 @@ impl Question for Diagnose {
                 GpuName { index, ..GpuName::of_host(host.map(Into::into)) }
             }
         };
-        let rows: Vec<Row> = troubles.into_iter().map(|trouble| row(context, name(&trouble.latest), trouble)).collect();
+        let of_jobs = troubles.iter().filter(|trouble| trouble.latest.process.is_some());
+        let earliest = of_jobs.map(|trouble| trouble.latest.ended_at.unwrap_or(context.now)).min();
+        let ids = JobIds::since(context, &period.inventory, earliest.unwrap_or(context.now));
+        let mut rows = Vec::new();
+        for trouble in troubles {
+            let named = trouble.latest.gpu.and_then(|id| by_id.get(&id)).zip(trouble.latest.process.as_ref());
+            let job_id = named.map(|(gpu, process)| ids.of_process(gpu, process)).transpose()?;
+            let mut row = row(context, name(&trouble.latest), trouble);
+            Owner::set_job_id(&mut row.owner, job_id);
+            rows.push(row);
+        }
         let skipped = report.skipped.into_iter().map(|skip| Skipped { check: skip.check, reason: skip.reason });
         let remedy = "give host or index to see others";
         Ok(Answer {
@@ -311,7 +319,7 @@ fn row(context: &Context, gpu: GpuName, Trouble { latest, earlier }: Trouble) ->
         kind: latest.kind,
         severity: latest.severity,
         gpu,
-        pid: process.map(|process| process.pid),
+        pid: process.filter(|process| process.kind != ProcessKind::Allocation).map(|process| process.pid),
         owner: process.map(Owner::from),
         since: latest.since,
         ended_at: latest.ended_at,

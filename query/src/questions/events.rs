@@ -1,11 +1,15 @@
 //! `events`: what happened in a window, newest first, each with the process that it concerned.
 
-use gpulore_model::{Action, Event, EventKind, EventQuery, EventRecord, Metric, Process, Severity, Subject, Timestamp};
+use gpulore_model::time::MINUTE_MS;
+use gpulore_model::{
+    Action, Event, EventKind, EventQuery, EventRecord, Metric, Process, Severity, Subject, Timestamp, Window,
+};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::context::Context;
 use crate::envelope::Envelope;
+use crate::jobs::JobIds;
 use crate::period::{Period, Scope, Span};
 use crate::question::Question;
 use crate::render::{Csv, Table, Text, joined};
@@ -97,7 +101,12 @@ impl Question for Events {
         }
         let querier = context.querier()?;
         let found = querier.events(&query)?;
+        if found.total == 0 && (!query.kinds.is_empty() || query.min_severity > Severity::Info) {
+            note_last_match(context, &period, &query)?;
+        }
         let gpus = period.by_id();
+        let earliest = found.items.iter().map(|record| record.event.at).min();
+        let ids = JobIds::since(context, &period.inventory, earliest.unwrap_or(context.now) - MINUTE_MS);
         let mut rows = Vec::new();
         let mut look_ups = 0;
         for EventRecord { subject, event, mut process } in found.items {
@@ -108,11 +117,15 @@ impl Question for Events {
                     process = blame::process_of(querier, gpu, &event)?;
                 }
             }
+            let named = subject.gpu().and_then(|id| gpus.get(&id)).zip(process.as_ref());
+            let job_id = named.map(|(gpu, process)| ids.of_process(gpu, process)).transpose()?;
             let name = match subject {
                 Subject::Gpu(id) => gpus.get(&id).map(|&gpu| gpu.into()).unwrap_or_default(),
                 Subject::Host(host) => GpuName::of_host((!host.is_empty()).then(|| host.to_string())),
             };
-            rows.push(Row::new(name, event, process.as_deref()));
+            let mut row = Row::new(name, event, process.as_deref());
+            Owner::set_job_id(&mut row.owner, job_id);
+            rows.push(row);
         }
         if look_ups > MOST_LOOK_UPS {
             let remedy = "ask for an earlier window to see the others'";
@@ -141,6 +154,17 @@ impl Question for Events {
     fn shrink(context: &Context, answer: &mut Answer, share: f64) -> bool {
         answer.events.shrink(context, share, |_| 0.0)
     }
+}
+
+fn note_last_match(context: &Context, period: &Period, query: &EventQuery) -> Result<(), Error> {
+    let Some(began) = period.gpus.iter().filter_map(|gpu| Some(gpu.recorded?.start)).min() else { return Ok(()) };
+    let earlier = EventQuery { window: Window::new(began, query.window.start), limit: 1, ..query.clone() };
+    if earlier.window.length_ms() > 0
+        && let Some(last) = context.querier()?.events(&earlier)?.items.first()
+    {
+        context.note(format!("Nothing matches in this window. The last match before it was at {}.", last.event.at));
+    }
+    Ok(())
 }
 
 impl Row {

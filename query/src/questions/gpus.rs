@@ -1,6 +1,8 @@
 //! `gpus`: each GPU or MIG instance with its status, utilization and memory.
 
-use gpulore_model::{Gpu, GpuStatus, Metric, Timestamp};
+use std::collections::BTreeSet;
+
+use gpulore_model::{Gpu, GpuStatus, Metric, ProcessSample, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -8,11 +10,24 @@ use crate::Error;
 use crate::context::Context;
 use crate::envelope::Envelope;
 use crate::moment::{At, Moment, Sampled};
+use crate::number::whole;
 use crate::question::Question;
-use crate::render::{Csv, NO_GPUS, Text};
+use crate::render::{Csv, NO_GPUS, Text, joined};
 use crate::rows::{GpuName, Rows, Wording};
+use crate::select::physical;
 
-const SHOWN: [Metric; 3] = [Metric::GpuUtilization, Metric::MemoryUsed, Metric::MemoryTotal];
+const SHOWN: [Metric; 10] = [
+    Metric::GpuUtilization,
+    Metric::MemoryUsed,
+    Metric::MemoryTotal,
+    Metric::MemoryReserved,
+    Metric::PowerDraw,
+    Metric::Temperature,
+    Metric::PowerLimit,
+    Metric::FanSpeed,
+    Metric::SmClock,
+    Metric::SmActive,
+];
 
 pub(crate) struct Gpus;
 
@@ -38,6 +53,17 @@ pub struct Device {
     pub gpu_utilization_percent: Option<i64>,
     pub memory_used_mib: Option<i64>,
     pub memory_total_mib: Option<i64>,
+    pub memory_free_mib: Option<i64>,
+    pub power_draw_watts: Option<i64>,
+    pub power_limit_watts: Option<i64>,
+    pub temperature_celsius: Option<i64>,
+    pub fan_speed_percent: Option<i64>,
+    pub sm_clock_mhz: Option<i64>,
+    pub sm_active_percent: Option<i64>,
+    /// Whose compute processes are on it. Null where the list is not known.
+    pub users: Option<Vec<String>>,
+    /// The ids of the jobs that a scheduler has given it to. Null without a source of allocations.
+    pub allocated_to: Option<Vec<String>>,
 }
 
 impl Question for Gpus {
@@ -45,18 +71,27 @@ impl Question for Gpus {
     const SHORT: &str = "gpus";
     const TITLE: &str = "Which GPUs are there, and how busy?";
     const DESCRIPTION: &str = "Lists the GPUs with their status, utilization and memory, now or at a past moment. \
-        Start here to learn indices and UUIDs, or to find a free GPU. A GPU in MIG mode is listed as its instances.";
+        Start here to learn indices and UUIDs; to place a job use find_free_gpus. A GPU in MIG mode is listed as its instances.";
     const CSV: Option<fn(&Answer) -> Csv> = Some(|answer| Csv::of(&answer.devices.items));
 
     type Arguments = At;
     type Answer = Answer;
 
     fn answer(context: &Context, at: At) -> Result<Answer, Error> {
-        let moment = Moment::observe(context, &at, &SHOWN)?;
+        let moment = Moment::observe_processes(context, &at, &SHOWN)?;
         at.which.note_narrowing(context, &moment.gpus, &moment.known);
-        let instances: Vec<&Gpu> = moment.known.iter().filter(|gpu| gpu.is_mig()).collect();
-        let device = |gpu: &Gpu| {
+        let gpus = moment.devices();
+        let parents: Vec<&Gpu> = gpus.iter().map(|gpu| physical(gpu, &moment.known)).collect();
+        let lists = moment.processes(context, &parents)?;
+        let allocations = moment.allocations(context)?;
+        let device = |((&gpu, &parent), list): ((&&Gpu, &&Gpu), Result<Vec<ProcessSample>, _>)| {
             let state = moment.state(gpu);
+            let users = |list: Vec<ProcessSample>| {
+                let own = list.iter().filter(|row| !gpu.is_mig() || row.process.mig_uuid == gpu.info.uuid);
+                let holders = own.filter(|row| row.process.is_holder());
+                let users = holders.map(|row| row.process.user.clone().unwrap_or("unknown".into()));
+                users.collect::<BTreeSet<_>>().into_iter().collect()
+            };
             Device {
                 gpu: gpu.into(),
                 status: state.status,
@@ -64,16 +99,18 @@ impl Question for Gpus {
                 gpu_utilization_percent: state.whole(Metric::GpuUtilization),
                 memory_used_mib: state.whole(Metric::MemoryUsed),
                 memory_total_mib: state.whole(Metric::MemoryTotal),
+                memory_free_mib: state.memory_free_mib().map(whole),
+                power_draw_watts: moment.state(parent).whole(Metric::PowerDraw),
+                temperature_celsius: moment.state(parent).whole(Metric::Temperature),
+                power_limit_watts: moment.state(parent).whole(Metric::PowerLimit),
+                fan_speed_percent: moment.state(parent).whole(Metric::FanSpeed),
+                sm_clock_mhz: moment.state(parent).whole(Metric::SmClock),
+                sm_active_percent: state.whole(Metric::SmActive),
+                users: list.ok().map(users),
+                allocated_to: moment.allocated_to(&allocations, gpu),
             }
         };
-        let mut devices = Vec::new();
-        for gpu in &moment.gpus {
-            let listed = devices.len();
-            devices.extend(instances.iter().copied().filter(|instance| instance.is_instance_of(gpu)).map(device));
-            if devices.len() == listed {
-                devices.push(device(gpu));
-            }
-        }
+        let devices: Vec<Device> = gpus.iter().zip(&parents).zip(lists).map(device).collect();
         Ok(Answer {
             sampled: moment.sampled(),
             count: devices.len(),
@@ -89,6 +126,16 @@ impl Question for Gpus {
             .right("UTIL %", |device| device.gpu_utilization_percent)
             .right("USED MiB", |device| device.memory_used_mib)
             .right("TOTAL MiB", |device| device.memory_total_mib)
+            .right("W", |device| device.power_draw_watts)
+            .if_known()
+            .right("°C", |device| device.temperature_celsius)
+            .if_known()
+            .left("USERS", |device| joined(device.users.iter().flatten().map(|user| Some(user.as_str())), ","))
+            .if_known()
+            .left("ALLOCATED TO", |device| {
+                joined(device.allocated_to.iter().flatten().map(|id| Some(id.as_str())), ",")
+            })
+            .if_known()
             .left("LAST SEEN", |device| device.last_seen.filter(|_| device.status != GpuStatus::Ok))
             .if_known()
             .left("UUID", |device| &device.gpu.uuid);

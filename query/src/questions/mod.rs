@@ -5,8 +5,11 @@
 
 pub mod diagnose;
 pub mod events;
+pub mod free;
 pub mod gpus;
 pub mod history;
+pub mod job;
+pub mod jobs;
 pub mod metrics;
 pub mod peak;
 pub mod process_history;
@@ -41,6 +44,9 @@ const QUESTIONS: &[fn() -> Entry] = &[
     Entry::of::<events::Events>,
     Entry::of::<usage::Usage>,
     Entry::of::<diagnose::Diagnose>,
+    Entry::of::<jobs::Jobs>,
+    Entry::of::<job::Report>,
+    Entry::of::<free::Free>,
     Entry::of::<status::Status>,
 ];
 
@@ -65,7 +71,10 @@ pub struct Entry {
     pub title: &'static str,
     pub description: &'static str,
     pub(crate) about_processes: bool,
+    /// The argument that its command also takes as its first word.
+    pub first_word: Option<&'static str>,
     has_csv: bool,
+    has_ids: bool,
     exit_code_help: Option<&'static str>,
     input_schema: OnceLock<Schema>,
     make_input_schema: fn() -> Schema,
@@ -73,6 +82,7 @@ pub struct Entry {
     pub(crate) run: fn(&Entry, &Context, &Arguments) -> Result<String, Error>,
     text: fn(&str) -> Result<String, Error>,
     csv: fn(&str) -> Result<String, Error>,
+    ids: fn(&str) -> Result<Option<Vec<String>>, Error>,
     exit_status: fn(&str) -> Result<i32, Error>,
 }
 
@@ -84,6 +94,8 @@ impl Entry {
             title: Q::TITLE,
             description: Q::DESCRIPTION,
             about_processes: Q::ABOUT_PROCESSES,
+            first_word: Q::FIRST_WORD,
+            has_ids: Q::IDS.is_some(),
             has_csv: Q::CSV.is_some(),
             exit_code_help: Q::EXIT_CODE.map(|exit_code| exit_code.help),
             input_schema: OnceLock::new(),
@@ -96,6 +108,7 @@ impl Entry {
                 let answer = parse(json)?;
                 list(&answer.answer).write(answer.simulated)
             },
+            ids: |json| Q::IDS.map_or(Ok(None), |ids| Ok(ids(&parse(json)?.answer))),
             exit_status: |json| Q::EXIT_CODE.map_or(Ok(0), |exit_code| Ok((exit_code.status)(&parse(json)?.answer))),
         }
     }
@@ -125,6 +138,15 @@ impl Entry {
     /// The list in this question's answer, without the notes.
     pub fn csv(&self, json: &str) -> Result<String, Error> {
         (self.csv)(json)
+    }
+
+    pub fn has_ids(&self) -> bool {
+        self.has_ids
+    }
+
+    /// The UUIDs that this question's answer offers, or `None` if it found too few.
+    pub fn ids(&self, json: &str) -> Result<Option<Vec<String>>, Error> {
+        (self.ids)(json)
     }
 
     /// What `--exit-code` does, for a question whose answer can be an exit status.

@@ -4,20 +4,22 @@ use std::collections::HashMap;
 
 use gpulore_model::time::{MINUTE_MS, SECOND_MS};
 use gpulore_model::{
-    Gpu, GpuId, ListDetail, Metric, Page, PresentQuery, ProcessFilter, ProcessOrder, ProcessQuery, ProcessRecord,
-    ProcessSample, Steps, Timestamp, Window,
+    Metric, Page, PresentQuery, ProcessFilter, ProcessOrder, ProcessQuery, ProcessRecord, ProcessState, Steps,
+    Timestamp, Vitals, Window,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::context::Context;
 use crate::envelope::Envelope;
+use crate::jobs::{Catalogue, Job, JobIds, note_last_match};
+use crate::latest_lists::LatestLists;
 use crate::number::Number;
 use crate::period::{Period, Scope, Span};
 use crate::question::Question;
 use crate::render::{Csv, Text, sparkline};
 use crate::rows::{ProcessName, Rows, Wording, row_limit};
-use crate::series::{Grid, MAX_POINTS, Series, column, mean_points};
+use crate::series::{Grid, MAX_POINTS, column, mean_points};
 use crate::{Error, trend};
 
 /// Every framework allocates as it starts, which is no growth.
@@ -74,6 +76,11 @@ pub struct Row {
     pub last_seen: Timestamp,
     /// Null if it was still there when recording stopped.
     pub running: Option<bool>,
+    /// On the host, while it runs; so is `rss_mib`.
+    #[serde(default)]
+    pub state: Option<ProcessState>,
+    #[serde(default)]
+    pub rss_mib: Option<u64>,
     pub peak_memory_mib: Option<Number>,
     pub peak_at: Option<Timestamp>,
     pub mean_memory_mib: Option<Number>,
@@ -102,16 +109,22 @@ impl Question for ProcessHistory {
         let period = Period::observe(context, &scope, Metric::GpuUtilization)?;
         period.note_unread_lists(context)?;
         let mig_uuid = period.gpus.iter().find(|gpu| gpu.is_mig()).and_then(|gpu| gpu.info.uuid.clone());
+        let of_the_job = period.job.as_ref().map(Job::filter).unwrap_or_default();
+        let filter = ProcessFilter { mig_uuid, pid: filter.pid.or(of_the_job.pid), label: of_the_job.label, ..filter };
         let query = ProcessQuery {
             gpus: period.physical_ids(),
             window: period.window,
-            filter: ProcessFilter { mig_uuid, ..filter },
+            filter: filter.clone(),
             order: ProcessOrder::PeakMemory,
             limit: row_limit(limit, 10),
         };
         let by_growth = sort == Some(Sort::Growth);
         let found =
             if by_growth { fastest_growing(context, &period, query)? } else { with_growth(context, &period, &query)? };
+
+        if found.total == 0 && filter != ProcessFilter::default() {
+            note_last_match(&Catalogue::open(context, &period.inventory, scope.which.host.as_deref())?, &filter)?;
+        }
 
         let steps =
             Steps::round(period.window, points.unwrap_or(30) as usize, period.shortest_step_ms().max(SECOND_MS));
@@ -125,21 +138,31 @@ impl Question for ProcessHistory {
             &needed,
             found.items.iter().filter_map(|(record, _)| gpus.get(&record.gpu).copied()),
         )?;
-        let row = |((record, growth), memory): ((ProcessRecord, Option<f64>), Series)| {
-            Some(Row {
-                process: ProcessName::new(gpus.get(&record.gpu)?, &record.process),
+        let earliest = found.items.iter().map(|(record, _)| record.last_seen).min();
+        let ids = JobIds::since(context, &period.inventory, earliest.unwrap_or(context.now));
+        let mut rows = Vec::new();
+        for ((record, growth), memory) in found.items.into_iter().zip(all_series) {
+            let Some(gpu) = gpus.get(&record.gpu) else { continue };
+            let running = latest.is_running(&record);
+            let vitals = if running == Some(true) { context.vitals(&record.process) } else { Vitals::default() };
+            rows.push(Row {
+                process: ProcessName {
+                    job_id: ids.of_process(gpu, &record.process)?,
+                    ..ProcessName::new(gpu, &record.process)
+                },
+                state: vitals.state,
+                rss_mib: vitals.rss_mib,
                 first_seen: record.first_seen,
                 last_seen: record.last_seen,
-                running: latest.is_running(&record),
+                running,
                 peak_memory_mib: record.peak_memory_mib.map(Number::sampled),
                 peak_at: record.peak_at,
                 mean_memory_mib: record.mean_memory_mib.map(Number::derived),
                 last_memory_mib: record.last_memory_mib.map(Number::sampled),
                 growth_mib_per_hour: growth.map(Number::derived),
                 memory_mib: column(&memory, |step| Number::sampled(step.max)),
-            })
-        };
-        let rows = found.items.into_iter().zip(all_series).filter_map(row).collect();
+            });
+        }
         let kept = if by_growth { "fastest growing" } else { "largest" };
         let wording = Wording { field: "processes", kept, remedy: "raise limit, or narrow by name, user or GPU" };
         Ok(Answer {
@@ -224,34 +247,4 @@ fn fastest_growing(context: &Context, period: &Period, query: ProcessQuery) -> R
     });
     found.items.truncate(limit);
     Ok(found)
-}
-
-/// The newest process list of each GPU, and whether it is the present one.
-struct LatestLists(HashMap<GpuId, (Vec<ProcessSample>, bool)>);
-
-impl LatestLists {
-    fn read<'a>(context: &Context, needed: &PresentQuery, gpus: impl Iterator<Item = &'a Gpu>) -> Result<Self, Error> {
-        let gpus: HashMap<GpuId, &Gpu> = gpus.map(|gpu| (gpu.id, gpu)).collect();
-        let is_live = gpus.values().any(|gpu| !gpu.imported);
-        let live = is_live.then(|| context.snapshot_if_recording(needed)).flatten().unwrap_or_default().gpus;
-        let mut lists = HashMap::new();
-        let mut last_moments = Vec::new();
-        for (id, gpu) in gpus {
-            let present = live.iter().find(|live| live.host == gpu.host && live.info.uuid == gpu.info.uuid);
-            match present.and_then(|live| live.processes.clone().ok()) {
-                Some(list) => drop(lists.insert(id, (list, true))),
-                None => last_moments.extend(gpu.recorded.map(|recorded| (id, recorded.end - gpu.interval_ms.max(1)))),
-            }
-        }
-        let stored = context.querier()?.lists_at(&last_moments, ListDetail::Memory)?;
-        lists.extend(last_moments.iter().zip(stored).filter_map(|(&(id, _), list)| Some((id, (list?, false)))));
-        Ok(Self(lists))
-    }
-
-    fn is_running(&self, ProcessRecord { gpu, process, .. }: &ProcessRecord) -> Option<bool> {
-        let (list, is_present) = self.0.get(gpu)?;
-        let is_listed =
-            list.iter().any(|row| (row.process.pid, row.process.incarnation) == (process.pid, process.incarnation));
-        (*is_present || !is_listed).then_some(is_listed)
-    }
 }

@@ -3,7 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use gpulore_model::{Gpu, GpuStatus, Metric};
+use gpulore_model::exported::word;
+use gpulore_model::{Gpu, GpuStatus, Metric, Process, ProcessState, Vitals};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -35,6 +36,9 @@ pub struct Row {
     pub process: ProcessName,
     pub memory_used_mib: Option<u32>,
     pub sm_utilization_percent: Option<u8>,
+    /// On the host. Known only now, and on the machine that it runs on; so is `rss_mib`.
+    pub state: Option<ProcessState>,
+    pub rss_mib: Option<u64>,
 }
 
 impl Question for Processes {
@@ -50,9 +54,10 @@ impl Question for Processes {
     type Answer = Answer;
 
     fn answer(context: &Context, at: At) -> Result<Answer, Error> {
-        let moment = Moment::observe_processes(context, &at)?;
+        let moment = Moment::observe_processes(context, &at, &[Metric::ProcessListPartial])?;
         at.which.note_narrowing(context, &moment.gpus, &moment.known);
         let parents: Vec<&Gpu> = moment.gpus.iter().map(|gpu| physical(gpu, &moment.known)).collect();
+        let vitals = |process: &Process| if moment.is_live() { context.vitals(process) } else { Vitals::default() };
         let mut rows = Vec::new();
         let mut unread: BTreeMap<String, Vec<&Gpu>> = BTreeMap::new();
         for ((gpu, parent), list) in moment.gpus.iter().zip(&parents).zip(moment.processes(context, &parents)?) {
@@ -64,6 +69,8 @@ impl Question for Processes {
                         process: ProcessName::new(parent, &sample.process),
                         memory_used_mib: sample.memory_mib,
                         sm_utilization_percent: sample.sm_percent,
+                        state: vitals(&sample.process).state,
+                        rss_mib: vitals(&sample.process).rss_mib,
                     }));
                 }
                 Err(why) if moment.state(gpu).status == GpuStatus::Ok => unread.entry(why).or_default().push(gpu),
@@ -88,6 +95,8 @@ impl Question for Processes {
             .left("TYPE", |row| &row.process.r#type)
             .right("MEMORY MiB", |row| row.memory_used_mib)
             .right("SM %", |row| row.sm_utilization_percent)
+            .left("STATE", |row| row.state.map(word))
+            .if_known()
             .left("WORKLOAD", |row| row.process.workload())
             .if_known();
         let when_empty = if answer.complete { "No processes." } else { "No process is known." };

@@ -1,15 +1,16 @@
-//! `usage`: GPU time and energy over a window, split among GPUs, hosts or owners so that the parts add up.
+//! `usage`: GPU time, waste, energy and cost over a window, split among GPUs, owners or days so that the parts add up.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
 use gpulore_model::time::HOUR_MS;
-use gpulore_model::{Detail, Gpu, GpuId, Grouping, Metric, TopK, UsageGroup, UsageKey, UsageReport};
+use gpulore_model::{Detail, Gpu, GpuId, Grouping, Metric, TopK};
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::Error;
+use crate::breakdown::{Breakdown, Key, Order, is_of_time, sum};
 use crate::context::Context;
-use crate::energy;
+use crate::energy::{self, JOULES_PER_KWH};
 use crate::envelope::Envelope;
 use crate::number::Number;
 use crate::period::{Period, Scope, Span, series_of};
@@ -17,9 +18,9 @@ use crate::question::Question;
 use crate::render::{Csv, Table, Text};
 use crate::rows::{GpuName, row_limit};
 
-const JOULES_PER_KWH: f64 = 3.6e6;
-
 type Amounts = gpulore_model::Usage;
+
+const OTHER: &str = "other";
 
 pub(crate) struct Usage;
 
@@ -27,12 +28,18 @@ pub(crate) struct Usage;
 pub(crate) struct Arguments {
     #[serde(flatten)]
     scope: Scope,
+    /// A local month in place of a window: 2026-11, `this` or `last`.
+    month: Option<String>,
     /// What a row stands for. Default: `gpu`.
     group_by: Option<Grouping>,
-    /// What comes first: the most `held` (the default), `idle` or `energy`.
+    /// Splits each group again.
+    then_by: Option<Grouping>,
+    /// The most of what comes first. Default: `held`; days and weeks in order.
     sort: Option<Sort>,
-    /// How many groups; the rest are summed as `other`. Default: 20.
+    /// How many groups; the rest are summed as `other`. Default: 20, and all days or weeks.
     limit: Option<u32>,
+    /// In any currency. Adds `cost` and `unused_cost`.
+    price_per_gpu_hour: Option<f64>,
 }
 
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
@@ -41,6 +48,21 @@ enum Sort {
     Held,
     Idle,
     Energy,
+    Unused,
+    Cost,
+}
+
+impl Sort {
+    fn rank(self, amounts: &Amounts) -> f64 {
+        let amount = match self {
+            Self::Held => amounts.held_ms.or(amounts.allocated_ms).or(amounts.busy_ms),
+            Self::Idle => amounts.idle_ms,
+            Self::Energy => amounts.energy_joules,
+            Self::Unused => amounts.unused_ms,
+            Self::Cost => billed_ms(amounts),
+        };
+        amount.unwrap_or(f64::NEG_INFINITY)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -49,6 +71,10 @@ pub struct Answer {
     #[serde(flatten)]
     pub span: Span,
     pub group_by: Grouping,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub then_by: Option<Grouping>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub price_per_gpu_hour: Option<Number>,
     pub total: UsageFigures,
     /// Groups before the limit.
     pub count: usize,
@@ -60,6 +86,9 @@ pub struct Answer {
 pub struct Group {
     /// Null for what nobody held, `unknown` for an owner that is not known, `other` for the sum past the limit.
     pub key: Option<String>,
+    /// The same for `then_by`.
+    #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "given")]
+    pub then_key: Option<Option<String>>,
     #[serde(flatten)]
     pub gpu: Option<GpuName>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -78,18 +107,50 @@ pub struct UsageFigures {
     /// Held minus busy.
     pub idle_gpu_hours: Option<Number>,
     pub energy_kwh: Option<Number>,
+    /// Time for which a scheduler gave the GPU to a job. Null without a source of allocations.
+    pub allocated_gpu_hours: Option<Number>,
+    /// The whole minutes in which a holder or an allocation did no work at all.
+    pub unused_gpu_hours: Option<Number>,
+    pub memory_gib_hours: Option<Number>,
+    /// With a price: of allocated hours where those are known, else of held ones.
+    #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "given")]
+    pub cost: Option<Option<Number>>,
+    #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "given")]
+    pub unused_cost: Option<Option<Number>>,
     #[serde(skip)]
     amounts: Amounts,
 }
 
+/// Tells a field that is null from one that is left out.
+fn given<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
+    T::deserialize(deserializer).map(Some)
+}
+
+fn billed_ms(amounts: &Amounts) -> Option<f64> {
+    amounts.billed_ms.or(amounts.allocated_ms).or(amounts.held_ms)
+}
+
 impl From<Amounts> for UsageFigures {
     fn from(amounts: Amounts) -> Self {
+        Self::new(amounts, None)
+    }
+}
+
+impl UsageFigures {
+    fn new(amounts: Amounts, price: Option<Number>) -> Self {
         let scaled = |amount: Option<f64>, unit: f64| amount.map(|amount| Number::significant(amount / unit, 6));
+        let hours = |ms: Option<f64>| scaled(ms, HOUR_MS as f64);
+        let cost = |ms: Option<f64>| price.map(|price| ms.map(|ms| Number::money(price.0 * ms / HOUR_MS as f64)));
         Self {
-            held_gpu_hours: scaled(amounts.held_ms, HOUR_MS as f64),
-            busy_gpu_hours: scaled(amounts.busy_ms, HOUR_MS as f64),
-            idle_gpu_hours: scaled(amounts.idle_ms, HOUR_MS as f64),
+            held_gpu_hours: hours(amounts.held_ms),
+            busy_gpu_hours: hours(amounts.busy_ms),
+            idle_gpu_hours: hours(amounts.idle_ms),
             energy_kwh: scaled(amounts.energy_joules, JOULES_PER_KWH),
+            allocated_gpu_hours: hours(amounts.allocated_ms),
+            unused_gpu_hours: hours(amounts.unused_ms),
+            memory_gib_hours: scaled(amounts.memory_mib_ms, 1024.0 * HOUR_MS as f64),
+            cost: cost(billed_ms(&amounts)),
+            unused_cost: cost(amounts.unused_ms),
             amounts,
         }
     }
@@ -99,141 +160,128 @@ impl Question for Usage {
     const TOOL: &str = "get_gpu_usage";
     const SHORT: &str = "usage";
     const TITLE: &str = "Who used how many GPU-hours and kWh?";
-    const DESCRIPTION: &str = "GPU-hours held, busy and idle, and energy in kWh, over a window, grouped by GPU, host, \
-        user, process, container, pod, namespace or Slurm job. Groups add up to the total. Pick this for accounting, \
-        or sort by idle to learn who wasted GPUs.";
-    const CSV: Option<fn(&Answer) -> Csv> = Some(|answer| Csv::of(&answer.groups));
+    const DESCRIPTION: &str = "GPU-hours allocated, held, busy and unused, with kWh and cost, by GPU, owner, job or \
+        day. Groups add up to the total. Pick this for accounting, or sort by unused to learn who wasted GPUs.";
+    const CSV: Option<fn(&Answer) -> Csv> = Some(|answer| {
+        let csv = Csv::of(&answer.groups);
+        if answer.then_by.is_some() { csv } else { csv.without("then_key") }
+    });
 
     type Arguments = Arguments;
     type Answer = Answer;
 
-    fn answer(context: &Context, Arguments { scope, group_by, sort, limit }: Arguments) -> Result<Answer, Error> {
+    fn answer(context: &Context, arguments: Arguments) -> Result<Answer, Error> {
+        let Arguments { mut scope, month, group_by, then_by, sort, limit, price_per_gpu_hour } = arguments;
         let group_by = group_by.unwrap_or_default();
+        // A client that fills in every argument gives both the same value.
+        let then_by = then_by.filter(|&then_by| then_by != group_by);
+        if let Some(month) = month {
+            scope.when.set_month(context, &month)?;
+        }
         let period = Period::observe(context, &scope, Metric::GpuUtilization)?;
-        let rank = |amounts: &Amounts| {
-            let amount = match sort.unwrap_or(Sort::Held) {
-                Sort::Held => amounts.held_ms,
-                Sort::Idle => amounts.idle_ms,
-                Sort::Energy => amounts.energy_joules,
-            };
-            amount.unwrap_or(f64::NEG_INFINITY)
+        let rank = |amounts: &Amounts| sort.unwrap_or(Sort::Held).rank(amounts);
+        let ranked = Order { rank: Some(&rank), limit: row_limit(limit, 20) };
+        let order = |grouping| match then_by {
+            _ if !is_of_time(grouping) => ranked,
+            Some(_) => Order { rank: None, limit: usize::MAX },
+            None => Order { rank: sort.and(ranked.rank), limit: row_limit(limit, usize::MAX) },
         };
-        let limit = row_limit(limit, 20);
-        // Hosts are summed from all their GPUs, so no GPU may be left out.
-        let top = group_by.needs_processes().then_some(TopK { rank: &rank, limit });
-        let UsageReport { groups: mut found, omitted } =
-            context.querier()?.usage(&period.physical_ids(), period.window, group_by, top)?;
+        let groupings: Vec<Grouping> = [group_by].into_iter().chain(then_by).collect();
+        let breakdown = Breakdown::read(context, &period, &groupings, TopK { rank: &rank, limit: ranked.limit })?;
         note_methods(context, &period)?;
-        let gpus = period.by_id();
-        if group_by == Grouping::Host {
-            found = by_host(found, &gpus);
-        }
-        found.sort_by(|a, b| {
-            rank(&b.usage).total_cmp(&rank(&a.usage)).then_with(|| tie_break(&a.key).cmp(&tie_break(&b.key)))
-        });
 
-        let with_omitted = |groups: &[UsageGroup]| sum(groups.iter().map(|group| group.usage).chain([omitted.usage]));
-        let count = found.len() + omitted.groups;
-        let total = with_omitted(&found);
-        let rest = found.split_off(limit.min(found.len()));
-        let groups = found.into_iter().map(|group| Group::new(group, &gpus)).collect();
-        let mut answer = Answer { span: period.span(), group_by, total: total.into(), count, groups };
-        if count > limit {
-            answer.add_other(context, with_omitted(&rest));
-        }
-        Ok(answer)
+        let price = price_per_gpu_hour.map(Number);
+        let count = breakdown.count();
+        let total = breakdown.total();
+        let rows = breakdown.into_rows(order(group_by), then_by.map(order));
+        let listed =
+            rows.iter().filter(|((key, then_key), _)| ![Some(key), then_key.as_ref()].contains(&Some(&Key::Other)));
+        note_cut(context, listed.count(), count);
+        let gpus = period.by_id();
+        let group = |((key, then_key), amounts)| Group::new(key, then_key, UsageFigures::new(amounts, price), &gpus);
+        Ok(Answer {
+            span: period.span(),
+            group_by,
+            then_by,
+            price_per_gpu_hour: price,
+            total: UsageFigures::new(total, price),
+            count,
+            groups: rows.into_iter().map(group).collect(),
+        })
     }
 
     fn text(answer: &Envelope<Answer>) -> Text {
-        let total = Group { key: Some("TOTAL".into()), gpu: None, pid: None, figures: answer.total.clone() };
+        let total =
+            Group { key: Some("TOTAL".into()), then_key: None, gpu: None, pid: None, figures: answer.total.clone() };
         let rows: Vec<&Group> = answer.groups.iter().chain([&total]).collect();
+        let name = |key: &Option<String>| key.clone().unwrap_or("(nobody)".into());
+        let money = |cost: Option<Option<Number>>| cost.flatten().map(|cost| format!("{:.2}", cost.0));
         let table = Table::of(&rows)
             .hosts(|group| group.gpu.as_ref()?.host.as_deref())
             .left("GPU", |group| group.gpu.as_ref().and_then(GpuName::short))
             .if_known()
-            .left("KEY", |group| group.key.as_deref().unwrap_or("(nobody)"))
+            .left("KEY", |group| name(&group.key))
+            .left("THEN", |group| group.then_key.as_ref().map(name))
+            .if_known()
+            .right("ALLOCATED GPU-h", |group| group.figures.allocated_gpu_hours)
+            .if_known()
             .right("HELD GPU-h", |group| group.figures.held_gpu_hours)
             .right("BUSY GPU-h", |group| group.figures.busy_gpu_hours)
             .right("IDLE GPU-h", |group| group.figures.idle_gpu_hours)
-            .right("kWh", |group| group.figures.energy_kwh);
+            .right("UNUSED GPU-h", |group| group.figures.unused_gpu_hours)
+            .if_known()
+            .right("kWh", |group| group.figures.energy_kwh)
+            .right("COST", |group| money(group.figures.cost))
+            .if_known()
+            .right("UNUSED COST", |group| money(group.figures.unused_cost))
+            .if_known();
         answer.span.text().paragraph(table.or(""))
     }
 
     fn shrink(context: &Context, answer: &mut Answer, share: f64) -> bool {
         let Some(most) = answer.groups.len().checked_sub(2).filter(|&most| most > 0) else { return false };
         let rest = answer.groups.split_off(((most as f64 * share) as usize).max(1));
-        answer.add_other(context, sum(rest.iter().map(|group| group.figures.amounts)));
+        note_cut(context, answer.groups.len(), answer.count);
+        let figures = UsageFigures::new(sum(rest.iter().map(|group| group.figures.amounts)), answer.price_per_gpu_hour);
+        answer.groups.push(Group::new(Key::Other, answer.then_by.map(|_| Key::Other), figures, &HashMap::new()));
         true
     }
 }
 
-impl Answer {
-    fn add_other(&mut self, context: &Context, rest: Amounts) {
-        let listed = self.groups.len();
-        let count = self.count;
-        context.truncated(
-            "groups",
-            format!("Only {listed} of {count} groups are listed; the rest are summed as \"other\"."),
-        );
-        self.groups.push(Group { key: Some("other".into()), gpu: None, pid: None, figures: rest.into() });
+fn note_cut(context: &Context, listed: usize, count: usize) {
+    if listed < count {
+        let rest = format!("the rest are summed as \"{OTHER}\"");
+        context.truncated("groups", format!("Only {listed} of {count} groups are listed; {rest}."));
     }
 }
 
 impl Group {
-    fn new(UsageGroup { key, usage }: UsageGroup, gpus: &HashMap<GpuId, &Gpu>) -> Self {
-        let (key, gpu, pid) = match key {
-            UsageKey::Nobody => (None, None, None),
-            UsageKey::Unknown => (Some("unknown".into()), None, None),
-            UsageKey::Named(name) => (Some(name), None, None),
-            UsageKey::Gpu(id) => {
-                let gpu = gpus.get(&id);
-                (
-                    gpu.map(|gpu| gpu.info.uuid.clone().unwrap_or_else(|| format!("{} of {}", gpu.label(), gpu.host))),
-                    gpu,
-                    None,
-                )
-            }
-            UsageKey::Process(id, process) => (Some(process.label()), gpus.get(&id), Some(process.pid)),
+    fn new(key: Key, then_key: Option<Key>, figures: UsageFigures, gpus: &HashMap<GpuId, &Gpu>) -> Self {
+        let place = |key: &Key| match key {
+            Key::Gpu(gpu) => Some((*gpu, None)),
+            Key::Process { gpu, pid, .. } => Some((*gpu, *pid)),
+            _ => None,
         };
-        Self { key, gpu: gpu.map(|&gpu| gpu.into()), pid, figures: usage.into() }
+        let (gpu, pid) = place(&key).max(then_key.as_ref().and_then(place)).unzip();
+        let name = |key: Key| match key {
+            Key::Nobody => None,
+            Key::Unknown => Some("unknown".into()),
+            Key::Other => Some(OTHER.into()),
+            Key::Named(name) | Key::Process { label: name, .. } => Some(name),
+            Key::Gpu(id) => gpus
+                .get(&id)
+                .map(|gpu| gpu.info.uuid.clone().unwrap_or_else(|| format!("{} of {}", gpu.label(), gpu.host))),
+        };
+        let gpu = gpu.and_then(|id| gpus.get(&id)).map(|&gpu| gpu.into());
+        Self { key: name(key), then_key: then_key.map(name), gpu, pid: pid.flatten(), figures }
     }
-}
-
-fn sum(amounts: impl Iterator<Item = Amounts>) -> Amounts {
-    amounts.fold(Amounts::default(), |mut sum, amounts| {
-        sum += amounts;
-        sum
-    })
-}
-
-/// Makes the order of equal groups the same each time.
-fn tie_break(key: &UsageKey) -> (u8, Option<GpuId>, u32, &str) {
-    match key {
-        UsageKey::Gpu(id) => (0, Some(*id), 0, ""),
-        UsageKey::Process(id, process) => (0, Some(*id), process.pid, ""),
-        UsageKey::Named(name) => (0, None, 0, name),
-        UsageKey::Unknown => (1, None, 0, ""),
-        UsageKey::Nobody => (2, None, 0, ""),
-    }
-}
-
-fn by_host(by_gpu: Vec<UsageGroup>, gpus: &HashMap<GpuId, &Gpu>) -> Vec<UsageGroup> {
-    let mut hosts: BTreeMap<&str, Amounts> = BTreeMap::new();
-    for UsageGroup { key, usage } in by_gpu {
-        if let UsageKey::Gpu(id) = key
-            && let Some(gpu) = gpus.get(&id)
-        {
-            *hosts.entry(&gpu.host).or_default() += usage;
-        }
-    }
-    hosts.into_iter().map(|(host, usage)| UsageGroup { key: UsageKey::Named(host.into()), usage }).collect()
 }
 
 /// Says where a figure rests on less than usual.
 fn note_methods(context: &Context, period: &Period) -> Result<(), Error> {
     period.note_unread_lists(context)?;
     if context.hides_processes {
-        context.note("Held and idle time are null, since process data is switched off by --no-processes.");
+        context.note("All but busy time and energy is null, since process data is switched off by --no-processes.");
     }
     if period.gpus.iter().any(Gpu::is_mig) {
         context.note("Usage is that of the whole physical GPU.");

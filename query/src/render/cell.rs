@@ -103,6 +103,15 @@ pub(crate) fn joined<'a>(parts: impl IntoIterator<Item = Option<&'a str>>, betwe
     (!known.is_empty()).then(|| known.join(between))
 }
 
+/// `0-3,6`, or `None` for no number.
+pub(crate) fn ranges(numbers: &[u32]) -> Option<String> {
+    let runs = numbers.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run.iter().map(u32::to_string).collect(),
+    });
+    Some(runs.collect::<Vec<_>>().join(",")).filter(|text| !text.is_empty())
+}
+
 /// Bars from 0 to `top`, with a dot for a step that has no sample. Past 72 steps, a bar is the highest of several.
 pub(crate) fn sparkline(values: &[Option<Number>], top: f64) -> String {
     const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];

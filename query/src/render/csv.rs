@@ -23,6 +23,11 @@ impl Csv {
         Self { columns, rows: rows.into_iter().map(serde_json::to_value).collect() }
     }
 
+    pub fn without(mut self, column: &str) -> Self {
+        self.columns.retain(|pointer| pointer.strip_prefix('/') != Some(column));
+        self
+    }
+
     /// A file outlives the notes that came with it, so simulated rows say so themselves.
     pub fn write(self, simulated: bool) -> Result<String, Error> {
         let mut csv = csv::Writer::from_writer(Vec::new());

@@ -11,7 +11,7 @@ use gpulore_model::time::local_zone_name;
 
 use crate::envelope::Envelope;
 
-pub(crate) use self::cell::{Cell, Exact, Share, UNKNOWN, joined, sparkline};
+pub(crate) use self::cell::{Cell, Exact, Share, UNKNOWN, joined, ranges, sparkline};
 pub(crate) use self::csv::{Csv, spreadsheet_text};
 pub(crate) use self::table::{Table, pairs};
 

@@ -8,6 +8,7 @@ mod job_troubles;
 mod jobs;
 mod links;
 mod node;
+mod reports;
 #[path = "../../../benches/diagnosis/scenario.rs"]
 mod scenario;
 mod series;

@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use gpulore_model::{Label, Process, ProcessKind};
+use gpulore_model::{JobKey, Label, Process, ProcessKind};
 use serde::{Deserialize, Serialize};
 
 use crate::codec::to_bytes;
@@ -18,7 +18,8 @@ pub(crate) type ProcessKey = (u32, u64);
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Owner(Arc<[u8]>);
 
-const KINDS: [ProcessKind; 3] = [ProcessKind::Compute, ProcessKind::Graphics, ProcessKind::MpsServer];
+const KINDS: [ProcessKind; 4] =
+    [ProcessKind::Compute, ProcessKind::Graphics, ProcessKind::MpsServer, ProcessKind::Allocation];
 
 /// Set in an owner's first byte where tagged labels follow. In format 1, nine optional texts follow by position.
 const TAGGED: u8 = 0x80;
@@ -72,6 +73,19 @@ impl Owner {
             }
         }
         process
+    }
+
+    /// Quicker than by way of its whole process.
+    pub fn job(&self, (pid, incarnation): ProcessKey) -> JobKey {
+        let mut process = Process { pid, incarnation, ..Process::default() };
+        for (tag, text) in self.labels() {
+            if let Some(label) =
+                Label::from_tag(tag).filter(|label| !matches!(label, Label::Name | Label::User | Label::Script))
+            {
+                process.set(label, Some(text.into()));
+            }
+        }
+        process.job()
     }
 
     /// Takes what was learnt later, and keeps what could no longer be read by then.

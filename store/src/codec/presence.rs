@@ -6,6 +6,10 @@ use serde::{Deserialize, Serialize};
 /// Held, busy and idle milliseconds, and millijoules.
 pub(crate) type StoredUsage = [Option<u64>; 4];
 
+/// Allocated and unused milliseconds, MiB times milliseconds, and billed milliseconds. The first release of format 2
+/// did not have them, so they are stored apart.
+pub(crate) type StoredWaste = [Option<u64>; 4];
+
 /// A process's samples within a window.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Presence {
@@ -64,7 +68,21 @@ pub(crate) fn store_usage(usage: Usage) -> StoredUsage {
     [usage.held_ms, usage.busy_ms, usage.idle_ms, millijoules].map(|part| part.map(|part| part.round() as u64))
 }
 
-pub(crate) fn load_usage(stored: StoredUsage) -> Usage {
+pub(crate) fn store_waste(usage: Usage) -> StoredWaste {
+    [usage.allocated_ms, usage.unused_ms, usage.memory_mib_ms, usage.billed_ms]
+        .map(|part| part.map(|part| part.round() as u64))
+}
+
+/// Without `waste` it is from before allocations were known, when what was held is what is billed.
+pub(crate) fn load_usage(stored: StoredUsage, waste: Option<StoredWaste>) -> Usage {
     let [held_ms, busy_ms, idle_ms, millijoules] = stored.map(|part| part.map(|part| part as f64));
-    Usage { held_ms, busy_ms, idle_ms, energy_joules: millijoules.map(|millijoules| millijoules / 1000.0) }
+    let waste = waste.map(|waste| waste.map(|part| part.map(|part| part as f64)));
+    let [allocated_ms, unused_ms, memory_mib_ms, billed_ms] = waste.unwrap_or([None, None, None, held_ms]);
+    let energy_joules = millijoules.map(|millijoules| millijoules / 1000.0);
+    Usage { held_ms, busy_ms, idle_ms, energy_joules, allocated_ms, unused_ms, memory_mib_ms, billed_ms }
+}
+
+/// As it is once it has been stored.
+pub(crate) fn rounded(usage: Usage) -> Usage {
+    load_usage(store_usage(usage), Some(store_waste(usage)))
 }

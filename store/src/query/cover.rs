@@ -10,16 +10,18 @@ use gpulore_model::Usage;
 use gpulore_model::time::DAY_MS;
 use serde::de::DeserializeOwned;
 
-use crate::codec::presence::load_usage;
 use crate::codec::time::{Times, hour_of, hours_in, overlap, times_of};
 use crate::error::Result;
 use crate::file::rows::Table;
-use crate::segment::digests::{Digest, Folded};
+use crate::segment::digests::{Digest, DigestSums, Folded};
 use crate::segment::lines::{Halves, JoinedLines, Line, StoredLines, ledger_lines};
 use crate::segment::period::{DigestPart, Period};
 use crate::segment::reader::{Reuse, Segments};
 use crate::segment::schema::{LedgerRow, ProcessRow, parse_period_key, period_key, process_key};
 use crate::segment::standing::{read_presences, read_shares};
+
+/// Of the hours that an earlier release sealed, one question reads the samples of this many at most.
+const MOST_WORKED_OUT: u32 = 200;
 
 /// Some of an hour, and its stored ledger if that answers for it.
 pub(crate) struct LedgerHour {
@@ -100,11 +102,13 @@ pub(crate) fn cover_window(segments: &Segments, gpu: u32, times: &Times, halves:
     let mut covering = Covering::new(segments, gpu, halves);
     let mut reached = times.start;
     let whole_days = (times.start + DAY_MS - 1).div_euclid(DAY_MS)..times.end.div_euclid(DAY_MS);
-    for (day, digest) in covering.digests(Period::Day, whole_days)? {
+    for (day, (digest, sums)) in covering.digests(Period::Day, whole_days)? {
         let period = Period::Day(day);
-        if near_open_hours(segments, gpu, &period.times()).next().is_none() && covering.can_use(period, &digest)? {
+        if near_open_hours(segments, gpu, &period.times()).next().is_none()
+            && covering.can_use(period, &digest, &sums)?
+        {
             covering.add_hours(&(reached..period.times().start), true)?;
-            covering.add_digest(period, digest)?;
+            covering.add_digest(period, digest, sums)?;
             reached = period.times().end;
         }
     }
@@ -132,20 +136,27 @@ impl<'a> Covering<'a> {
     }
 
     /// A damaged one is passed over, since the ledgers say the same.
-    fn digests(&self, period: fn(i64) -> Period, numbers: Range<i64>) -> Result<BTreeMap<i64, Digest>> {
+    fn digests(&self, period: fn(i64) -> Period, numbers: Range<i64>) -> Result<BTreeMap<i64, (Digest, DigestSums)>> {
         let mut digests = BTreeMap::new();
         if !numbers.is_empty() {
             let key = |number| period(number).key(self.gpu, DigestPart::Main);
             for row in self.segments.rows().scan(Table::Digests, &key(numbers.start), Some(&key(numbers.end))) {
                 let row = row?;
-                digests.extend(Period::number_in(&row.key).zip(row.decode().ok()));
+                let unpacked = row.decode().ok().map(|mut digest: Digest| {
+                    let sums = digest.unpack();
+                    (digest, sums)
+                });
+                digests.extend(Period::number_in(&row.key).zip(unpacked));
             }
         }
         Ok(digests)
     }
 
     /// Not if a process that it has folded has come back in an open hour.
-    fn can_use(&mut self, period: Period, digest: &Digest) -> Result<bool> {
+    fn can_use(&mut self, period: Period, digest: &Digest, sums: &DigestSums) -> Result<bool> {
+        if sums.outdated_hours.is_none() && self.may_work_out() {
+            return Ok(false);
+        }
         if digest.folded.is_none() || self.halves == Halves::Neither {
             return Ok(true);
         }
@@ -166,9 +177,19 @@ impl<'a> Covering<'a> {
         Ok(!self.continued.iter().flatten().any(|life| times.contains(&life.start) && times.contains(&life.end)))
     }
 
-    fn add_digest(&mut self, period: Period, digest: Digest) -> Result<()> {
-        self.cover.total += load_usage(digest.total);
-        self.cover.nobody += load_usage(digest.nobody);
+    /// Whether what an earlier release left out of a ledger is wanted, and may still be worked out from the samples.
+    fn may_work_out(&self) -> bool {
+        self.halves != Halves::Presence && self.segments.worked_out_hours.get() < MOST_WORKED_OUT
+    }
+
+    fn note_outdated(&self, is_outdated: bool) {
+        self.segments.lacks_waste.update(|lacks| lacks || (is_outdated && self.halves != Halves::Presence));
+    }
+
+    fn add_digest(&mut self, period: Period, digest: Digest, sums: DigestSums) -> Result<()> {
+        self.cover.total += sums.total;
+        self.cover.nobody += sums.nobody;
+        self.note_outdated(sums.outdated_hours != Some(0));
         digest.listed.lines(period.times().start, self.halves)?.into_iter().for_each(|line| self.joined.add(line));
         let folded = digest.folded.map(|bounds| FoldedPeriod { gpu: self.gpu, period, bounds, listed: digest.listed });
         self.cover.folded.extend(folded);
@@ -188,7 +209,17 @@ impl<'a> Covering<'a> {
             self.segments.deadline.check()?;
             let period = Period::Hour(own.hour);
             match (digests.remove(&own.hour).filter(|_| is_crowded(own)), &own.stored) {
-                (Some(digest), _) if self.can_use(period, &digest)? => self.add_digest(period, digest)?,
+                (Some((digest, sums)), _) if self.can_use(period, &digest, &sums)? => {
+                    self.add_digest(period, digest, sums)?
+                }
+                (_, Some(ledger))
+                    if self.may_work_out()
+                        && ledger.is_outdated()
+                        && !self.segments.is_expired((self.gpu, own.hour))? =>
+                {
+                    self.segments.worked_out_hours.update(|hours| hours + 1);
+                    self.add_lists(&own.times)?;
+                }
                 (_, Some(ledger)) => self.add_ledger(own, ledger)?,
                 (_, None) => self.add_lists(&own.times)?,
             }
@@ -197,8 +228,10 @@ impl<'a> Covering<'a> {
     }
 
     fn add_ledger(&mut self, LedgerHour { hour, times, .. }: &LedgerHour, ledger: &LedgerRow) -> Result<()> {
-        self.cover.total += load_usage(ledger.total);
-        self.cover.nobody += load_usage(ledger.nobody);
+        let [total, nobody] = ledger.sums();
+        self.cover.total += total;
+        self.cover.nobody += nobody;
+        self.note_outdated(ledger.is_outdated());
         let lines = ledger_lines(self.segments.rows(), ledger, *hour, self.halves);
         // The window may cut an hour that has expired.
         let is_inside =

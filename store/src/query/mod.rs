@@ -11,6 +11,7 @@ pub(crate) mod pieces;
 pub(crate) mod processes;
 pub(crate) mod ranking;
 mod rollups;
+mod sieve;
 pub(crate) mod snapshot;
 pub(crate) mod steps;
 pub(crate) mod top;

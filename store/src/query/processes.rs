@@ -90,7 +90,10 @@ fn add_from_ledger(
     // An expired hour cannot be cut.
     let (is_expired, hour) = (segments.is_expired((gpu, ledger_hour.hour))?, times_of(ledger_hour.hour));
     let times = if is_expired { &hour } else { &ledger_hour.times };
+    // The line of a whole hour is quicker to read than its curve.
+    let is_one_step = *times == hour && grid.is_one_step(hour.start, hour.end - 1);
     if grid.has_whole_minutes()
+        && !is_one_step
         && [times.start, times.end].iter().all(|cut| cut % MINUTE_MS == 0)
         && let Some(curves) = intact(ledger.curves.read(segments.rows(), Part::Curves.tag()))?
         && let Ok(curves) = postcard::from_bytes::<Vec<(ProcessKey, &[u8])>>(&curves)

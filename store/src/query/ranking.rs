@@ -3,57 +3,20 @@
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
-use gpulore_model::{GpuId, Page, ProcessFilter, ProcessId, ProcessOrder, ProcessQuery, ProcessRecord, Timestamp};
+use gpulore_model::{GpuId, Page, ProcessId, ProcessOrder, ProcessQuery, ProcessRecord, Timestamp};
 
-use crate::codec::owner::{Member, Owner, ProcessKey};
+use crate::codec::owner::{Member, ProcessKey};
 use crate::codec::presence::Presence;
 use crate::codec::time::times_in;
 use crate::error::Result;
 use crate::query::cover::{FoldedPeriod, cover_window};
 use crate::query::processes::read_lives;
+use crate::query::sieve::{Sieve, rules_out};
 use crate::query::top::{Top, unfold_all};
 use crate::segment::digests::{ProcessRank, process_rank};
 use crate::segment::lines::{Halves, Line};
-use crate::segment::reader::{QuickMap, Segments};
+use crate::segment::reader::Segments;
 use crate::segment::schema::ProcessRow;
-
-/// A filter that judges each distinct owner once.
-pub(crate) struct Sieve {
-    pid: Option<u32>,
-    /// `None` if it asks nothing of the owner.
-    by_owner: Option<ProcessFilter>,
-    verdicts: QuickMap<Owner, bool>,
-}
-
-impl Sieve {
-    /// So that a million distinct owners take no more memory than this many.
-    const MOST_VERDICTS: usize = 10_000;
-
-    pub fn new(filter: &ProcessFilter) -> Self {
-        let by_owner =
-            Some(ProcessFilter { pid: None, ..filter.clone() }).filter(|own| *own != ProcessFilter::default());
-        Self { pid: filter.pid, by_owner, verdicts: QuickMap::default() }
-    }
-
-    pub fn passes_all(&self) -> bool {
-        self.pid.is_none() && self.by_owner.is_none()
-    }
-
-    pub fn passes(&mut self, Member { key, owner }: &Member) -> bool {
-        if self.verdicts.len() > Self::MOST_VERDICTS {
-            self.verdicts.clear();
-        }
-        let judge = |filter: &ProcessFilter| {
-            *self.verdicts.entry(owner.clone()).or_insert_with(|| filter.matches(&owner.process(*key)))
-        };
-        self.pid.is_none_or(|pid| pid == key.0) && self.by_owner.as_ref().is_none_or(judge)
-    }
-}
-
-/// Whether none of a period's folded processes can have `pid`.
-pub(crate) fn lacks_pid(period: &FoldedPeriod, pid: Option<u32>) -> bool {
-    pid.is_some_and(|pid| !(period.bounds.least_key.0..=period.bounds.highest_pid).contains(&pid))
-}
 
 type Ranking = Top<(ProcessRank, u32, ProcessKey), (Member, Presence)>;
 
@@ -81,7 +44,7 @@ pub(crate) fn ranked_processes(segments: &Segments, query: &ProcessQuery) -> Res
             offer(&mut top, gpu, line)
         };
         cover.lines.into_iter().try_for_each(&mut add)?;
-        unfold_all(segments, cover.folded, Halves::Presence, |period| Ok(lacks_pid(period, query.filter.pid)), add)?;
+        unfold_all(segments, cover.folded, Halves::Presence, |period| rules_out(segments, period, &query.filter), add)?;
     }
     total += folded.iter().map(|period| period.bounds.count).sum::<usize>();
     let bound = |FoldedPeriod { gpu, bounds, .. }: &FoldedPeriod| {

@@ -3,15 +3,14 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use gpulore_model::{GpuId, Grouping, Label, TopK, Usage, UsageGroup, UsageKey, UsageReport};
+use gpulore_model::{GpuId, Grouping, JobKey, Label, TopK, Usage, UsageGroup, UsageKey, UsageReport};
 
 use crate::codec::owner::{Member, Owner, ProcessKey};
-use crate::codec::presence::load_usage;
 use crate::codec::time::Times;
-use crate::error::Result;
+use crate::error::{Fault, Result};
 use crate::query::cover::{Cover, FoldedPeriod, cover_window};
 use crate::query::top::{Top, unfold_all};
-use crate::segment::digests::GroupSums;
+use crate::segment::digests::{GroupSums, JobUsages};
 use crate::segment::lines::{Halves, Line};
 use crate::segment::period::DigestPart;
 use crate::segment::reader::{QuickMap, Segments};
@@ -58,6 +57,7 @@ pub(crate) fn usage_report(
         }
         match grouping.label() {
             Some(label) => add_by_owner(segments, &mut groups, gpu, cover, grouping, label)?,
+            None if grouping == Grouping::Job => add_by_job(segments, &mut groups, cover)?,
             None => add_by_process(
                 segments,
                 &mut groups,
@@ -75,6 +75,37 @@ pub(crate) fn usage_report(
     Ok(groups.report)
 }
 
+/// No digest has sums by pairs, so every process is read.
+pub(crate) fn usage_by_both(
+    segments: &Segments,
+    gpus: &[GpuId],
+    times: &Times,
+    groupings: [Grouping; 2],
+) -> Result<Vec<([UsageKey; 2], Usage)>> {
+    let mut sums = QuickMap::<[UsageKey; 2], Usage>::default();
+    for &gpu in gpus {
+        let cover = cover_window(segments, gpu.0, times, Halves::Usage)?;
+        if cover.nobody != Usage::default() {
+            *sums.entry([UsageKey::Nobody, UsageKey::Nobody]).or_default() += cover.nobody;
+        }
+        let mut add = |Line { member, usage, .. }: Line| {
+            let process = Arc::new(member.owner.process(member.key));
+            *sums.entry(groupings.map(|grouping| grouping.key(gpu, Some(&process)))).or_default() +=
+                usage.unwrap_or_default();
+            check_groups(sums.len())
+        };
+        cover.lines.into_iter().try_for_each(&mut add)?;
+        unfold_all(segments, cover.folded, Halves::Usage, |_| Ok(false), add)?;
+    }
+    Ok(sums.into_iter().collect())
+}
+
+fn check_groups(count: usize) -> Result<()> {
+    const MOST_GROUPS: usize = 200_000;
+    let refusal = || format!("there are over {MOST_GROUPS} groups; ask about a shorter window, or group by user");
+    if count <= MOST_GROUPS { Ok(()) } else { Err(Fault::Refused(refusal())) }
+}
+
 fn add_by_owner(
     segments: &Segments,
     groups: &mut Groups,
@@ -83,7 +114,7 @@ fn add_by_owner(
     grouping: Grouping,
     label: Label,
 ) -> Result<()> {
-    let mut summed = GroupSums::new();
+    let mut summed = Vec::new();
     let mut places = QuickMap::<Owner, usize>::default();
     let mut add = |Line { member: Member { key, owner }, usage, .. }: Line| {
         let place = |owner: &Owner| groups.place(grouping.key(gpu, Some(&Arc::new(owner.process(key)))));
@@ -93,11 +124,37 @@ fn add_by_owner(
     };
     cover.lines.into_iter().try_for_each(&mut add)?;
     let take_sums = |period: &FoldedPeriod| {
-        Ok(period.sums::<GroupSums>(segments, DigestPart::Groups(label))?.map(|sums| summed.extend(sums)).is_some())
+        Ok(period
+            .sums::<GroupSums>(segments, DigestPart::Groups(label))?
+            .map(|sums| summed.extend(sums.into_usages()))
+            .is_some())
     };
     unfold_all(segments, cover.folded, Halves::Usage, take_sums, add)?;
     for (name, usage) in summed {
-        groups.add(name.map_or(UsageKey::Unknown, UsageKey::Named), load_usage(usage));
+        groups.add(name.map_or(UsageKey::Unknown, UsageKey::Named), usage);
+    }
+    Ok(())
+}
+
+fn add_by_job(segments: &Segments, groups: &mut Groups, cover: Cover) -> Result<()> {
+    let mut summed = Vec::new();
+    let mut add = |Line { member, usage, .. }: Line| {
+        groups.add(UsageKey::Job(member.owner.job(member.key)), usage.unwrap_or_default());
+        check_groups(groups.report.groups.len())
+    };
+    cover.lines.into_iter().try_for_each(&mut add)?;
+    let take_sums = |period: &FoldedPeriod| {
+        Ok(period
+            .sums::<JobUsages>(segments, DigestPart::JobUsages)?
+            .map(|sums| summed.extend(sums.into_usages()))
+            .is_some())
+    };
+    unfold_all(segments, cover.folded, Halves::Usage, take_sums, add)?;
+    for ((kind, name, instance), usage) in summed {
+        groups.add(
+            kind.parse().map_or(UsageKey::Unknown, |kind| UsageKey::Job(JobKey::new(kind, name, instance))),
+            usage,
+        );
     }
     Ok(())
 }
@@ -120,10 +177,10 @@ fn add_by_process(segments: &Segments, groups: &mut Groups, gpu: GpuId, cover: C
     };
     let mut top = Ranking::new(shown.limit);
     cover.lines.into_iter().try_for_each(|line| offer(&mut top, gpu.0, line))?;
-    let bound = |period: &FoldedPeriod| (rank(&load_usage(period.bounds.most_usage)), period.bounds.least_key);
+    let bound = |period: &FoldedPeriod| (rank(&period.bounds.most_usage()), period.bounds.least_key);
     for period in top.search(segments, cover.folded, Halves::Usage, bound, offer)? {
         groups.report.omitted.groups += period.bounds.holders;
-        groups.report.omitted.usage += load_usage(period.bounds.usage);
+        groups.report.omitted.usage += period.bounds.usage();
     }
     for Line { member, usage, .. } in top.items.into_values() {
         let key = UsageKey::Process(gpu, Arc::new(member.owner.process(member.key)));

@@ -36,6 +36,8 @@ pub(crate) enum CacheKey {
     Chunk(SeriesId, i64),
     LazyChunk(SeriesId, i64),
     Lists(GpuHour),
+    /// Of all GPUs, by the hour.
+    Allocations(i64),
     /// By its time, and whether it has SM shares.
     List(u32, i64, bool),
     /// By the window's ends, and its detail.

@@ -80,6 +80,7 @@ impl Meters {
             busy_ms: busy.map(|(_, busy)| busy),
             idle_ms: busy.map(|(measured, busy)| if_held(measured - busy)),
             energy_joules: self.joules.over(&list.times).map(|(_, joules)| joules),
+            ..Usage::default()
         }
     }
 }
@@ -91,7 +92,7 @@ struct Unsplit<'a> {
     usage: Usage,
 }
 
-/// How a GPU was shared in `times`. The lists are in order.
+/// How a GPU was shared in `times`, without the total. The lists are in order.
 pub(crate) fn charge(times: &Times, mut meters: Meters, lists: &[StandingList]) -> Shares {
     let mut shares = Shares::default();
     let mut places = HashMap::new();
@@ -128,10 +129,6 @@ pub(crate) fn charge(times: &Times, mut meters: Meters, lists: &[StandingList]) 
         split(last);
     }
     shares.nobody += meters.unlisted(&(reached..times.end));
-    shares.total = shares.nobody;
-    for (_, usage) in &shares.holders {
-        shares.total += *usage;
-    }
     shares
 }
 
@@ -152,5 +149,6 @@ fn scaled(usage: Usage, share: f64) -> Usage {
         busy_ms: scale(usage.busy_ms),
         idle_ms: scale(usage.idle_ms),
         energy_joules: scale(usage.energy_joules),
+        ..Usage::default()
     }
 }

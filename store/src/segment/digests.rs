@@ -16,11 +16,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::codec::extras::Extras;
 use crate::codec::owner::{Member, ProcessKey};
-use crate::codec::presence::{Presence, StoredUsage, load_usage, store_usage};
+use crate::codec::presence::{Presence, StoredUsage, StoredWaste, load_usage, store_usage, store_waste};
 use crate::codec::time::{Times, hours_of_day};
 use crate::codec::to_bytes;
 use crate::error::{Fault, Result, intact};
 use crate::file::rows::{Row, Rows, Table, WriteTables};
+use crate::segment::label_index::LabelIndex;
 use crate::segment::lines::{Halves, JoinedLines, Line, StoredLines, ledger_lines};
 use crate::segment::period::{DigestPart, Period};
 use crate::segment::reader::QuickMap;
@@ -33,16 +34,60 @@ const LEAST_SHRINKING: usize = 4;
 /// A day's lines are joined in memory. With more than this, only its hours get digests.
 const MOST_LINES_OF_A_DAY: usize = 100_000;
 /// Any other grouping is answered from the ledgers.
-const GROUPINGS: [Grouping; 5] =
-    [Grouping::User, Grouping::Container, Grouping::Pod, Grouping::Namespace, Grouping::SlurmJob];
+const GROUPINGS: [Grouping; 6] =
+    [Grouping::User, Grouping::Container, Grouping::Pod, Grouping::Namespace, Grouping::SlurmJob, Grouping::Account];
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Digest {
-    pub total: StoredUsage,
-    pub nobody: StoredUsage,
+    total: StoredUsage,
+    nobody: StoredUsage,
     pub listed: StoredLines,
     pub folded: Option<Folded>,
     extras: Extras,
+}
+
+/// The parts of a digest that an earlier release did not write.
+#[derive(Serialize, Deserialize)]
+struct DigestWaste {
+    /// The total's and nobody's.
+    sums: [StoredWaste; 2],
+    listed: Vec<StoredWaste>,
+    /// The sum of the folded, and the most of any one.
+    folded: Option<[StoredWaste; 2]>,
+    /// How many of its ledgers lack theirs.
+    outdated_hours: u32,
+}
+
+/// What a digest adds up to.
+pub(crate) struct DigestSums {
+    pub total: Usage,
+    pub nobody: Usage,
+    /// `None` if an earlier release wrote the digest itself.
+    pub outdated_hours: Option<u32>,
+}
+
+impl Digest {
+    const WASTE_TAG: u8 = 0;
+
+    /// Also completes its lines and its bounds.
+    pub fn unpack(&mut self) -> DigestSums {
+        let waste: Option<DigestWaste> = self.extras.get(Self::WASTE_TAG);
+        let sums = DigestSums {
+            total: load_usage(self.total, waste.as_ref().map(|waste| waste.sums[0])),
+            nobody: load_usage(self.nobody, waste.as_ref().map(|waste| waste.sums[1])),
+            outdated_hours: waste
+                .as_ref()
+                .map(|waste| waste.outdated_hours)
+                .or((self.total[0] <= Some(0)).then_some(0)),
+        };
+        if let Some(DigestWaste { listed, folded, .. }) = waste {
+            self.listed.wastes = listed;
+            if let Some(bounds) = &mut self.folded {
+                bounds.wastes = folded;
+            }
+        }
+        sums
+    }
 }
 
 /// What is known of a period's contained processes without reading them.
@@ -51,13 +96,25 @@ pub(crate) struct Folded {
     pub count: usize,
     /// How many of them have usage, its sum, and the most that any one has of each part.
     pub holders: usize,
-    pub usage: StoredUsage,
-    pub most_usage: StoredUsage,
+    usage: StoredUsage,
+    most_usage: StoredUsage,
+    #[serde(skip)]
+    wastes: Option<[StoredWaste; 2]>,
     /// The ranks of the first by peak memory and of the first by lifetime.
     pub largest: ProcessRank,
     pub longest: ProcessRank,
     pub least_key: ProcessKey,
     pub highest_pid: u32,
+}
+
+impl Folded {
+    pub fn usage(&self) -> Usage {
+        load_usage(self.usage, self.wastes.map(|[sum, _]| sum))
+    }
+
+    pub fn most_usage(&self) -> Usage {
+        load_usage(self.most_usage, self.wastes.map(|[_, most]| most))
+    }
 }
 
 /// The lower, the earlier in a ranking: a size, and then when the process was first there.
@@ -71,8 +128,34 @@ pub(crate) fn process_rank(presence: &Presence, order: ProcessOrder) -> ProcessR
     (Reverse(size), presence.first_at)
 }
 
-/// The usage of contained processes by the name of their group, which is `None` where it is unknown.
-pub(crate) type GroupSums = Vec<(Option<String>, StoredUsage)>;
+/// The usage of contained processes by some key.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Sums<K> {
+    usages: Vec<(K, StoredUsage)>,
+    extras: Extras,
+}
+
+/// By the name of their group, which is `None` where it is unknown.
+pub(crate) type GroupSums = Sums<Option<String>>;
+/// By the kind, name and instance of their job.
+pub(crate) type JobUsages = Sums<(String, String, String)>;
+
+impl<K> Sums<K> {
+    const WASTE_TAG: u8 = 0;
+
+    fn new(sums: impl Iterator<Item = (K, Usage)>) -> Self {
+        let (usages, wastes): (_, Vec<_>) =
+            sums.map(|(key, usage)| ((key, store_usage(usage)), store_waste(usage))).unzip();
+        let mut extras = Extras::default();
+        extras.set(Self::WASTE_TAG, Some(wastes));
+        Self { usages, extras }
+    }
+
+    pub fn into_usages(self) -> impl Iterator<Item = (K, Usage)> {
+        let mut wastes = self.extras.get::<Vec<StoredWaste>>(Self::WASTE_TAG).unwrap_or_default().into_iter();
+        self.usages.into_iter().map(move |(key, usage)| (key, load_usage(usage, wastes.next())))
+    }
+}
 
 /// Some processes of one job.
 #[derive(Clone, Serialize, Deserialize)]
@@ -107,6 +190,7 @@ type DigestRows = Vec<(DigestPart, Vec<u8>)>;
 fn make_digest(
     times: &Times,
     [total, nobody]: [Usage; 2],
+    outdated_hours: u32,
     lines: Vec<Line>,
     lives: &QuickMap<ProcessKey, Times>,
 ) -> (Digest, DigestRows) {
@@ -121,21 +205,30 @@ fn make_digest(
     }
     let listed = StoredLines::new(&listed, times.start);
     let folded = fold_lines(&contained);
-    let digest =
-        Digest { total: store_usage(total), nobody: store_usage(nobody), listed, folded, extras: Extras::default() };
+    let mut extras = Extras::default();
+    let sums = [total, nobody].map(store_waste);
+    let waste =
+        DigestWaste { sums, listed: listed.wastes.clone(), folded: folded.and_then(|own| own.wastes), outdated_hours };
+    extras.set(Digest::WASTE_TAG, Some(waste));
+    let digest = Digest { total: store_usage(total), nobody: store_usage(nobody), listed, folded, extras };
     (digest, sum_by_owner(&contained))
 }
 
 fn fold_lines(contained: &[Line]) -> Option<Folded> {
     let first_by = |order| contained.iter().filter_map(|line| Some(process_rank(&line.presence?, order))).min();
-    let usages = || contained.iter().filter_map(|line| line.usage).map(store_usage);
-    let combined =
-        |combine: fn(u64, u64) -> u64| std::array::from_fn(|part| usages().filter_map(|own| own[part]).reduce(combine));
+    let usages = || contained.iter().filter_map(|line| line.usage);
+    let combined = |store: fn(Usage) -> StoredUsage, combine: fn(u64, u64) -> u64| {
+        let parts = |a: StoredUsage, b: StoredUsage| {
+            std::array::from_fn(|part| [a[part], b[part]].into_iter().flatten().reduce(combine))
+        };
+        usages().map(store).fold([None; 4], parts)
+    };
     Some(Folded {
         count: contained.len(),
         holders: usages().count(),
-        usage: combined(u64::saturating_add),
-        most_usage: combined(u64::max),
+        usage: combined(store_usage, u64::saturating_add),
+        most_usage: combined(store_usage, u64::max),
+        wastes: Some([combined(store_waste, u64::saturating_add), combined(store_waste, u64::max)]),
         largest: first_by(ProcessOrder::PeakMemory)?,
         longest: first_by(ProcessOrder::Lifetime)?,
         least_key: contained.iter().map(|line| line.member.key).min()?,
@@ -147,23 +240,34 @@ fn sum_by_owner(contained: &[Line]) -> DigestRows {
     let is_worth_keeping = |sums: usize| !contained.is_empty() && sums <= FEW.max(contained.len() / LEAST_SHRINKING);
     let mut groups = GROUPINGS.map(|_| BTreeMap::<Option<String>, Usage>::new());
     let mut jobs = BTreeMap::<JobKey, JobSum>::new();
+    let mut job_usages = BTreeMap::<JobKey, Usage>::new();
+    let mut labels = LabelIndex::default();
     for Line { member, presence, usage } in contained {
         let process = Arc::new(member.owner.process(member.key));
+        labels.add(&process);
+        if let Some(usage) = *usage {
+            *job_usages.entry(process.job()).or_default() += usage;
+        }
         for ((grouping, sums), &usage) in GROUPINGS.iter().zip(&mut groups).zip(usage.iter().cycle()) {
             let name =
                 if let UsageKey::Named(name) = grouping.key(GpuId(0), Some(&process)) { Some(name) } else { None };
             *sums.entry(name).or_default() += usage;
         }
-        if let Some(sum) = presence.map(|own| JobSum::of(member.clone(), &own)) {
+        if let Some(sum) = presence.filter(|_| process.is_holder()).map(|own| JobSum::of(member.clone(), &own)) {
             jobs.entry(process.job()).and_modify(|known| known.join(sum.clone())).or_insert(sum);
         }
     }
     let mut rows = DigestRows::new();
     for (grouping, sums) in GROUPINGS.iter().zip(groups).filter(|(_, sums)| is_worth_keeping(sums.len())) {
-        let sums: GroupSums = sums.into_iter().map(|(name, usage)| (name, store_usage(usage))).collect();
+        let sums = GroupSums::new(sums.into_iter());
         rows.extend(grouping.label().map(|label| (DigestPart::Groups(label), to_bytes(&sums))));
     }
     rows.extend(is_worth_keeping(jobs.len()).then(|| (DigestPart::Jobs, to_bytes(&Vec::from_iter(jobs.values())))));
+    if is_worth_keeping(job_usages.len()) {
+        let stored = |(job, usage): (JobKey, _)| ((<&str>::from(job.kind).to_owned(), job.name, job.instance), usage);
+        rows.push((DigestPart::JobUsages, to_bytes(&JobUsages::new(job_usages.into_iter().map(stored)))));
+    }
+    rows.extend((!contained.is_empty()).then(|| (DigestPart::Labels, to_bytes(&labels.finish()))));
     rows
 }
 
@@ -171,18 +275,21 @@ fn sum_by_owner(contained: &[Line]) -> DigestRows {
 pub(crate) fn digest_day(tables: &mut WriteTables, gpu: u32, day: i64) -> Result<()> {
     let mut whole_day = Some(JoinedLines::default());
     let mut sums = [Usage::default(); 2];
+    let mut outdated_hours = 0;
     let mut lives = QuickMap::default();
     for hour in hours_of_day(day) {
         let period = Period::Hour(hour);
         let read =
             tables.rows().get::<LedgerRow>(Table::Ledgers, &period_key(gpu, hour)).and_then(|ledger| match ledger {
                 Some(ledger) if ledger.is_lost() => Err(Fault::Lost),
-                Some(ledger) => {
-                    Ok((ledger_lines(tables.rows(), &ledger, hour, Halves::Both)?, [ledger.total, ledger.nobody]))
-                }
+                Some(ledger) => Ok((
+                    ledger_lines(tables.rows(), &ledger, hour, Halves::Both)?,
+                    ledger.sums(),
+                    u32::from(ledger.is_outdated()),
+                )),
                 None => Ok(Default::default()),
             });
-        let Some((lines, usages)) = intact(read)? else {
+        let Some((lines, usages, outdated)) = intact(read)? else {
             whole_day = None;
             replace_digest(tables, gpu, period, None)?;
             continue;
@@ -202,15 +309,15 @@ pub(crate) fn digest_day(tables: &mut WriteTables, gpu: u32, day: i64) -> Result
                 joined.add(line.clone());
             }
         }
-        let usages = usages.map(load_usage);
+        outdated_hours += outdated;
         sums.iter_mut().zip(usages).for_each(|(sum, usage)| *sum += usage);
-        let digest = make_digest(&period.times(), usages, lines, &lives);
+        let digest = make_digest(&period.times(), usages, outdated, lines, &lives);
         replace_digest(tables, gpu, period, Some(digest).filter(|(digest, _)| digest.folded.is_some()))?;
     }
     let period = Period::Day(day);
     let digest = whole_day
         .filter(|_| sums[0] != Usage::default())
-        .map(|day| make_digest(&period.times(), sums, day.lines, &lives));
+        .map(|day| make_digest(&period.times(), sums, outdated_hours, day.lines, &lives));
     replace_digest(tables, gpu, period, digest)
 }
 
@@ -235,7 +342,7 @@ fn replace_digest(
     Ok(())
 }
 
-/// The days that have ledgers but no digest, the latest last.
+/// The days that have ledgers but no digest, or an earlier release's, the latest last.
 pub(crate) fn days_without_digest(rows: &dyn Rows) -> Result<Vec<(u32, i64)>> {
     let mut days = Vec::new();
     for row in rows.all(Table::Days) {
@@ -244,9 +351,9 @@ pub(crate) fn days_without_digest(rows: &dyn Rows) -> Result<Vec<(u32, i64)>> {
         let has_ledger = || rows.around(Table::Ledgers, &period_key(gpu, *hours.start()));
         let is_in_day =
             |row: &Row| parse_period_key(&row.key).is_ok_and(|(own, hour)| own == gpu && hours.contains(&hour));
-        if rows
-            .get_bytes(Table::Digests, &Period::Day(day).key(gpu, DigestPart::Main))
-            .is_ok_and(|found| found.is_none())
+        let is_wanting =
+            |found: Option<Digest>| found.is_none_or(|mut digest| digest.unpack().outdated_hours.is_none());
+        if rows.get(Table::Digests, &Period::Day(day).key(gpu, DigestPart::Main)).is_ok_and(is_wanting)
             && intact(has_ledger())?.is_some_and(|[_, next]| next.as_ref().is_some_and(is_in_day))
         {
             days.push((gpu, day));

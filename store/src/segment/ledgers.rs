@@ -8,10 +8,9 @@ use gpulore_model::Usage;
 use gpulore_model::time::HOUR_MS;
 
 use crate::codec::buffer::GpuHour;
-use crate::codec::extras::Extras;
 use crate::codec::owner::ProcessKey;
-use crate::codec::presence::{StoredUsage, load_usage, store_usage};
-use crate::codec::time::{day_of, times_of};
+use crate::codec::presence::rounded;
+use crate::codec::time::{day_of, hours_of_day, times_of};
 use crate::codec::{Sample, minutes, to_bytes};
 use crate::error::{Result, intact};
 use crate::file::rows::{Table, WriteTables};
@@ -28,8 +27,8 @@ const HOURS_AT_ONCE: usize = 4;
 const LARGEST: usize = 8;
 
 struct Ledger {
-    total: StoredUsage,
-    nobody: StoredUsage,
+    total: Usage,
+    nobody: Usage,
     processes: Parts,
     others: Parts,
     others_peak_mib: Option<u32>,
@@ -50,8 +49,8 @@ pub(crate) fn store(tables: &mut WriteTables, packer: &mut Packer, hours: &[GpuH
             let processes = packer.pack(tables, Stream::Ledgers, &processes)?;
             let others = packer.pack(tables, Stream::Others, &others)?;
             let curves = packer.pack(tables, Stream::Curves, &curves)?;
-            let row =
-                LedgerRow { total, nobody, processes, others, others_peak_mib, curves, extras: Extras::default() };
+            let mut row = LedgerRow { processes, others, others_peak_mib, curves, ..LedgerRow::default() };
+            row.set_sums([total, nobody]);
             tables.put(Table::Ledgers, &key, &to_bytes(&row))?;
         }
     }
@@ -76,13 +75,14 @@ fn work_out(segments: &Segments, (gpu, hour): GpuHour) -> Result<Option<Ledger>>
         rows.insert(member.key, Line { member, presence: Some(presence), usage: None });
     }
     // The sum of the rounded shares, so that every grouping adds up to the same.
-    let nobody = store_usage(shares.nobody);
+    let nobody = rounded(shares.nobody);
     let mut total = nobody;
     for (member, usage) in shares.holders {
-        let usage = store_usage(usage);
-        total =
-            std::array::from_fn(|part| [total[part], usage[part]].into_iter().flatten().reduce(u64::saturating_add));
-        rows.entry(member.key).or_insert(Line { member, presence: None, usage: None }).usage = Some(load_usage(usage));
+        let usage = rounded(usage);
+        total += usage;
+        let line = rows.entry(member.key).or_insert(Line { member: member.clone(), presence: None, usage: None });
+        line.member.owner.update(&member.owner);
+        line.usage = Some(usage);
     }
     let peak_mib = |row: &Line| row.presence?.peak_mib();
     let mut rows: Vec<_> = rows.into_values().collect();
@@ -113,4 +113,14 @@ fn curves(segments: &Segments, (gpu, hour): GpuHour) -> Result<Vec<(ProcessKey, 
         }
     }
     Ok(curves)
+}
+
+/// Works out afresh the ledgers of a day that an earlier release wrote, where their samples are left, and its digests.
+pub(crate) fn update_day(tables: &mut WriteTables, packer: &mut Packer, gpu: u32, day: i64) -> Result<()> {
+    let mut outdated = Vec::new();
+    for hour in hours_of_day(day) {
+        let ledger = tables.rows().get_intact::<LedgerRow>(Table::Ledgers, &period_key(gpu, hour))?;
+        outdated.extend(ledger.filter(LedgerRow::is_outdated).map(|_| (gpu, hour)));
+    }
+    if outdated.is_empty() { digest_day(tables, gpu, day) } else { store(tables, packer, &outdated) }
 }

@@ -5,7 +5,7 @@ use gpulore_model::time::HOUR_MS;
 use serde::{Deserialize, Serialize};
 
 use crate::codec::owner::{Member, ProcessKey, decode_members, encode_members};
-use crate::codec::presence::{Presence, StoredUsage, load_usage, store_usage};
+use crate::codec::presence::{Presence, StoredUsage, StoredWaste, load_usage, store_usage, store_waste};
 use crate::codec::to_bytes;
 use crate::error::{Fault, Result};
 use crate::file::rows::Rows;
@@ -70,6 +70,9 @@ pub(crate) struct StoredLines {
     members: Vec<u8>,
     presences: Vec<Option<Presence>>,
     usages: Vec<Option<StoredUsage>>,
+    /// Empty where an earlier release wrote the rest.
+    #[serde(skip)]
+    pub wastes: Vec<StoredWaste>,
 }
 
 impl StoredLines {
@@ -78,6 +81,7 @@ impl StoredLines {
             members: encode_members(lines.iter().map(|line| &line.member)),
             presences: lines.iter().map(|line| line.presence.map(|own| own.shifted(-start))).collect(),
             usages: lines.iter().map(|line| line.usage.map(store_usage)).collect(),
+            wastes: lines.iter().map(|line| store_waste(line.usage.unwrap_or_default())).collect(),
         }
     }
 
@@ -87,7 +91,12 @@ impl StoredLines {
             return Parts::new();
         }
         let usages = (Part::Shares.tag(), to_bytes(&self.usages));
-        vec![usages, (Part::Members.tag(), self.members), (Part::Presences.tag(), to_bytes(&self.presences))]
+        vec![
+            (Part::Wastes.tag(), to_bytes(&self.wastes)),
+            usages,
+            (Part::Members.tag(), self.members),
+            (Part::Presences.tag(), to_bytes(&self.presences)),
+        ]
     }
 
     /// From one of a ledger's two bundles.
@@ -104,6 +113,9 @@ impl StoredLines {
                 stored.members = members.to_vec();
                 postcard::from_bytes(usages).map(|usages| stored.usages = usages).map_err(Fault::from)
             })?;
+            if bundle.has(Part::Wastes.tag()) {
+                stored.wastes = postcard::from_bytes(&bundle.read(rows, Part::Wastes.tag())?)?;
+            }
         }
         Ok(stored)
     }
@@ -115,7 +127,8 @@ impl StoredLines {
         let line = |(place, member): (usize, Member)| {
             let presence = self.presences.get(place).copied().flatten().filter(|_| halves.has_presence());
             let usage = self.usages.get(place).copied().flatten().filter(|_| halves.has_usage());
-            let line = Line { member, presence: presence.map(|own| own.shifted(start)), usage: usage.map(load_usage) };
+            let usage = usage.map(|usage| load_usage(usage, self.wastes.get(place).copied()));
+            let line = Line { member, presence: presence.map(|own| own.shifted(start)), usage };
             (presence.is_some() || usage.is_some()).then_some(line)
         };
         Ok(decode_members(&self.members)?.into_iter().enumerate().filter_map(line).collect())

@@ -18,18 +18,24 @@ pub(crate) enum Period {
 pub(crate) enum DigestPart {
     Main,
     Jobs,
+    Labels,
+    JobUsages,
     Groups(Label),
 }
 
 impl DigestPart {
     pub fn all() -> impl Iterator<Item = Self> {
-        [Self::Main, Self::Jobs].into_iter().chain(Label::ALL.iter().copied().map(Self::Groups))
+        [Self::Main, Self::Jobs, Self::Labels, Self::JobUsages]
+            .into_iter()
+            .chain(Label::ALL.iter().copied().map(Self::Groups))
     }
 
     fn number(self) -> u8 {
         match self {
             Self::Main => 0,
             Self::Jobs => 1,
+            Self::Labels => 2,
+            Self::JobUsages => 3,
             Self::Groups(label) => 16 + label.tag(),
         }
     }

@@ -25,8 +25,10 @@ use crate::codec::{REACH_HOURS, Sample};
 use crate::error::{Fault, Result, intact};
 use crate::file::rows::{Rows, Table};
 use crate::file::slabs::Bundle;
+use crate::segment::accounts::AccountRows;
 use crate::segment::cache::{Cache, SummaryCache};
 pub(crate) use crate::segment::cache::{CacheKey, QuickMap};
+use crate::segment::inventory::Inventory;
 use crate::segment::schema::{DayHead, DayRow, HourRow, Part, parse_period_key, period_key};
 
 pub(crate) type Days = Arc<Vec<(i64, Arc<DayRow>)>>;
@@ -47,6 +49,12 @@ pub(crate) struct Segments<'a> {
     /// How often damage has been passed over.
     faults: Cell<u64>,
     pub damage: RefCell<BTreeSet<Damage>>,
+    /// What the head knows beside its samples. Without them, the rows have it all.
+    pub inventory: Option<Arc<Inventory>>,
+    pub open_accounts: Arc<AccountRows>,
+    /// How many of an earlier release's ledgers have been worked out afresh, and whether others were taken as they are.
+    pub worked_out_hours: Cell<u32>,
+    pub lacks_waste: Cell<bool>,
     /// Checked before anything is loaded.
     pub deadline: Deadline,
 }
@@ -76,6 +84,10 @@ impl<'a> Segments<'a> {
             summaries,
             faults: Cell::default(),
             damage: RefCell::default(),
+            inventory: None,
+            open_accounts: Arc::default(),
+            worked_out_hours: Cell::default(),
+            lacks_waste: Cell::default(),
             deadline: Deadline::NEVER,
         }
     }

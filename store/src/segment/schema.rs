@@ -2,13 +2,13 @@
 //!
 //! No type from another crate is stored, so that nothing changes the format from afar.
 
-use gpulore_model::Metric;
 use gpulore_model::time::DAY_MS;
+use gpulore_model::{Metric, Usage};
 use serde::{Deserialize, Serialize};
 
 use crate::codec::extras::Extras;
 use crate::codec::owner::{Owner, ProcessKey};
-use crate::codec::presence::StoredUsage;
+use crate::codec::presence::{StoredUsage, StoredWaste, load_usage, store_usage, store_waste};
 use crate::codec::summary::Span;
 use crate::codec::time::{day_of, hour_bit, hour_of};
 use crate::codec::to_bytes;
@@ -85,6 +85,23 @@ pub(crate) struct LedgerRow {
 
 impl LedgerRow {
     const LOST_TAG: u8 = 0;
+    const WASTE_TAG: u8 = 1;
+
+    /// Its total, and nobody's part of that.
+    pub fn sums(&self) -> [Usage; 2] {
+        let wastes: Option<[StoredWaste; 2]> = self.extras.get(Self::WASTE_TAG);
+        [load_usage(self.total, wastes.map(|[own, _]| own)), load_usage(self.nobody, wastes.map(|[_, own]| own))]
+    }
+
+    pub fn set_sums(&mut self, sums: [Usage; 2]) {
+        [self.total, self.nobody] = sums.map(store_usage);
+        self.extras.set(Self::WASTE_TAG, Some(sums.map(store_waste)));
+    }
+
+    /// Whether an earlier release wrote it, without unused time and memory, although the GPU was held.
+    pub fn is_outdated(&self) -> bool {
+        self.total[0] > Some(0) && self.extras.get::<[StoredWaste; 2]>(Self::WASTE_TAG).is_none()
+    }
 
     /// Whether its processes, and perhaps its totals, were lost to damage.
     pub fn is_lost(&self) -> bool {
@@ -171,6 +188,7 @@ pub(crate) enum Part {
     Header = HEADER_TAG as isize >> 8,
     SpareTimeline,
     FiveMinutes = 32,
+    Wastes,
 }
 
 impl Part {

@@ -2,16 +2,19 @@
 //!
 //! Sealing stores the result in the hour's ledger. A question works it out only for its edges and the open hours.
 
-use gpulore_model::Metric;
+use gpulore_model::time::MINUTE_MS;
+use gpulore_model::{Metric, Timestamp, Usage};
 
 use crate::codec::Sample;
 use crate::codec::counter::growth;
-use crate::codec::owner::Member;
+use crate::codec::owner::{Member, ProcessKey};
 use crate::codec::presence::Presence;
 use crate::codec::time::{Times, hour_of, overlap};
 use crate::error::Result;
 use crate::segment::charges::{Meters, Rates, Shares, StandingList, charge};
-use crate::segment::reader::{Reuse, Segments, process_counts, series_of};
+use crate::segment::reader::{QuickMap, Reuse, Segments, process_counts, series_of};
+use crate::segment::schedule::Schedule;
+use crate::segment::waste::Minutes;
 
 /// A sample, the part of a window that it stands for, and the next time and value if no gap comes first.
 struct Standing {
@@ -41,16 +44,80 @@ pub(crate) fn read_presences(segments: &Segments, gpu: u32, times: &Times) -> Re
 
 /// How the GPU was shared in `times`, which lies within one hour.
 pub(crate) fn read_shares(segments: &Segments, gpu: u32, times: &Times) -> Result<Shares> {
-    let busy = standing_samples(segments, gpu, Metric::GpuUtilization, times)?;
-    let busy = Rates::new(busy.into_iter().map(|own| (own.times, own.sample.value as f64 / 100.0)).collect());
+    let schedule = Schedule::read(segments, gpu, times)?;
+    let whole_minutes = Timestamp(times.start).floor(MINUTE_MS).0..Timestamp(times.end).ceil(MINUTE_MS).0;
+    let mut shares = read_charges(segments, gpu, times)?;
+    let mut places: QuickMap<ProcessKey, usize> =
+        shares.holders.iter().enumerate().map(|(place, (member, _))| (member.key, place)).collect();
+    let unknown = schedule.unknown_in(times);
+    let is_known = unknown.first() != Some(times);
+    for (member, usage) in &mut shares.holders {
+        schedule.complete(member);
+        usage.allocated_ms = is_known.then_some(0.0);
+        usage.billed_ms = if is_known { Some(0.0) } else { usage.held_ms };
+    }
+    for hole in unknown.iter().filter(|_| is_known) {
+        for (member, held) in read_charges(segments, gpu, hole)?.holders {
+            if let Some(&place) = places.get(&member.key) {
+                shares.holders[place].1 += Usage { billed_ms: held.held_ms, ..Usage::default() };
+            }
+        }
+    }
+    if !shares.holders.is_empty() || !schedule.members.is_empty() {
+        let busy = busy_stretches(segments, gpu, &whole_minutes)?;
+        with_lists(segments, gpu, &whole_minutes, |lists| {
+            let minutes = Minutes { times: whole_minutes.clone(), busy: &busy, lists, allocations: &schedule.members };
+            minutes.charge(times, |member, usage| {
+                // A holder of another part of the minute has no share in this one.
+                if !member.owner.is_holder() && !places.contains_key(&member.key) {
+                    places.insert(member.key, shares.holders.len());
+                    shares.holders.push((member.clone(), Usage::default()));
+                }
+                if let Some(&place) = places.get(&member.key) {
+                    shares.holders[place].1 += usage;
+                }
+            });
+        })?;
+    }
+    if shares.nobody != Usage::default() {
+        let nothing = shares.nobody.held_ms.map(|_| 0.0);
+        let allocated_ms = is_known.then_some(0.0);
+        let billed_ms = nothing.or(allocated_ms);
+        shares.nobody += Usage {
+            allocated_ms,
+            billed_ms,
+            unused_ms: shares.nobody.idle_ms,
+            memory_mib_ms: nothing,
+            ..Usage::default()
+        };
+    }
+    shares.total = shares.nobody;
+    for (_, usage) in &shares.holders {
+        shares.total += *usage;
+    }
+    Ok(shares)
+}
+
+fn read_charges(segments: &Segments, gpu: u32, times: &Times) -> Result<Shares> {
+    let busy = Rates::new(busy_stretches(segments, gpu, times)?);
     let meters = Meters { busy, joules: energy_rates(segments, gpu, times)? };
+    with_lists(segments, gpu, times, |lists| charge(times, meters, lists))
+}
+
+fn busy_stretches(segments: &Segments, gpu: u32, times: &Times) -> Result<Vec<(Times, f64)>> {
+    let busy = standing_samples(segments, gpu, Metric::GpuUtilization, times)?;
+    Ok(busy.into_iter().map(|own| (own.times, own.sample.value as f64 / 100.0)).collect())
+}
+
+/// Shows `read` the lists that stand for some of `times`.
+fn with_lists<T>(segments: &Segments, gpu: u32, times: &Times, read: impl FnOnce(&[StandingList]) -> T) -> Result<T> {
     let utilization_before = segments.last_before(series_of(gpu, Metric::GpuUtilization), times.start)?;
 
     // The first list may belong to an earlier hour.
     let counts = standing_samples(segments, gpu, Metric::ProcessCount, times)?;
     let by_hour = counts.chunk_by(|a, b| hour_of(a.sample.at) == hour_of(b.sample.at));
-    let read = |counts: &[Standing]| segments.lists((gpu, hour_of(counts[0].sample.at)), Reuse::Again);
-    let hours = by_hour.clone().map(read).collect::<Result<Vec<_>>>()?;
+    let lists_of = |counts: &[Standing]| segments.lists((gpu, hour_of(counts[0].sample.at)), Reuse::Again);
+    let hours = by_hour.clone().map(lists_of).collect::<Result<Vec<_>>>()?;
     let mut standing = Vec::with_capacity(counts.len());
     for (counts, lists) in by_hour.zip(&hours) {
         let mut index = lists.counts.count_before(counts[0].sample.at);
@@ -64,7 +131,7 @@ pub(crate) fn read_shares(segments: &Segments, gpu: u32, times: &Times) -> Resul
             }
         }
     }
-    Ok(charge(times, meters, &standing))
+    Ok(read(&standing))
 }
 
 /// From the counter, and from power in the time that no sample of the counter stands for.

@@ -47,7 +47,14 @@ fn answers(rig: &Rig, window: Window) -> Vec<String> {
     let mut answers = Vec::new();
     let of_bob = ProcessFilter { user: Some("bob".into()), ..ProcessFilter::default() };
     let of_one = ProcessFilter { pid: Some(2000), ..ProcessFilter::default() };
-    for (filter, limit) in [(ProcessFilter::default(), 0), (ProcessFilter::default(), 12), (of_bob, 3), (of_one, 3)] {
+    let of_a_job = ProcessFilter { slurm_job: Some("40".into()), ..ProcessFilter::default() };
+    let mut used: Vec<_> =
+        querier.usage_of(&gpus, window, &of_a_job).unwrap().iter().map(|own| format!("{own:.2?}")).collect();
+    used.sort();
+    answers.push(used.concat());
+    for (filter, limit) in
+        [(ProcessFilter::default(), 0), (ProcessFilter::default(), 12), (of_bob, 3), (of_one, 3), (of_a_job, 3)]
+    {
         for order in [ProcessOrder::PeakMemory, ProcessOrder::Lifetime] {
             let query = ProcessQuery { gpus: gpus.clone(), window, filter: filter.clone(), order, limit };
             answers.push(format!("{:?}", querier.processes(&query).unwrap()));
@@ -61,9 +68,15 @@ fn answers(rig: &Rig, window: Window) -> Vec<String> {
     let query = EventQuery { gpus: gpus.clone(), window, kinds, min_severity: Severity::Info, limit: 300 };
     answers.push(format!("{:?}", querier.events(&query).unwrap()));
     let top = TopK { rank: &|usage| usage.idle_ms.unwrap_or(0.0), limit: 4 };
-    for grouping in
-        [Grouping::Gpu, Grouping::User, Grouping::Container, Grouping::Namespace, Grouping::SlurmJob, Grouping::Process]
-    {
+    for grouping in [
+        Grouping::Gpu,
+        Grouping::User,
+        Grouping::Container,
+        Grouping::Namespace,
+        Grouping::SlurmJob,
+        Grouping::Job,
+        Grouping::Process,
+    ] {
         let UsageReport { groups, omitted } = querier.usage(&gpus, window, grouping, Some(top)).unwrap();
         let mut groups: Vec<_> = groups.iter().map(|group| format!("{group:.2?}")).collect();
         groups.sort();

@@ -298,7 +298,7 @@ fn usage_by_process_gives_the_foremost_and_the_sum_of_the_rest() {
     );
     let shown = Foremost { rank: &|usage| usage.held_ms.unwrap(), limit: 1 };
     let (groups, omitted) = rig.reader().usage_by_process(&[GpuId(0)], Window::ALL, shown).unwrap();
-    let held = |ms| Usage { held_ms: Some(ms), ..Usage::default() };
+    let held = |ms| Usage { held_ms: Some(ms), memory_mib_ms: Some(ms), billed_ms: Some(ms), ..Usage::default() };
     assert_eq!(groups, [UsageGroup { key: UsageKey::Process(GpuId(0), jobs[1].clone()), usage: held(3000.0) }]);
     assert_eq!(omitted, Omitted { groups: 3, usage: held(4000.0) });
 }

@@ -16,9 +16,9 @@ mod usage;
 
 use gpulore_model::{
     Aggregate, Caveat, Detail, Episode, EventQuery, EventReader, EventRecord, Extent, FindingReader, FlagTimes, Gpu,
-    GpuId, Grouping, Hints, InventoryReader, JobReader, ListDetail, Metric, Omitted, Page, PresentQuery, ProcessQuery,
-    ProcessReader, ProcessRecord, ProcessSample, Querier, ReadError, Reading, SeriesReader, SeriesRef, Snapshot, Step,
-    Steps, Subject, Timestamp, TopK, UsageReport, Window,
+    GpuId, Grouping, Hints, InventoryReader, JobQuery, JobReader, JobSpan, ListDetail, Metric, Omitted, Page,
+    PresentQuery, ProcessQuery, ProcessReader, ProcessRecord, ProcessSample, Querier, ReadError, Reading, SeriesReader,
+    SeriesRef, Snapshot, Step, Steps, Subject, Timestamp, TopK, UsageReport, Window,
 };
 
 use self::context::Context;
@@ -105,7 +105,11 @@ impl ProcessReader for Reader<'_> {
     }
 }
 
-impl JobReader for Reader<'_> {}
+impl JobReader for Reader<'_> {
+    fn jobs(&self, query: &JobQuery) -> Result<Page<JobSpan>, ReadError> {
+        processes::jobs(&self.0, query)
+    }
+}
 
 impl EventReader for Reader<'_> {
     fn events(&self, query: &EventQuery) -> Result<Page<EventRecord>, ReadError> {

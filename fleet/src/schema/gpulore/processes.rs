@@ -8,8 +8,8 @@ use gpulore_model::exported::{self, MAX_PROCESSES, key};
 use gpulore_model::text::MAX_NAME_CHARS;
 use gpulore_model::time::MINUTE_MS;
 use gpulore_model::{
-    Condition, GpuId, Label, Matching, Metric, Page, Process, ProcessFilter, ProcessId, ProcessOrder, ProcessQuery,
-    ProcessRecord, ReadError, Timestamp, Window,
+    Condition, GpuId, JobQuery, JobSpan, Label, Matching, Metric, Page, Process, ProcessFilter, ProcessId,
+    ProcessOrder, ProcessQuery, ProcessRecord, ReadError, Timestamp, Window,
 };
 
 use super::context::Context;
@@ -95,6 +95,7 @@ fn alternatives(filter: &ProcessFilter, base: Matchers) -> Vec<Matchers> {
         }
         let narrowed = |matchers: &Matchers, label: Label| match matching {
             Matching::Whole => matchers.clone().equal(label.attribute(), text),
+            Matching::Prefix => matchers.clone().starting_with(label.attribute(), text),
             Matching::Part => matchers.clone().containing(label.attribute(), text),
         };
         all = all.iter().flat_map(|one| condition.labels().map(move |label| narrowed(one, label))).collect();
@@ -176,7 +177,7 @@ pub fn read(context: &Context, query: &ProcessQuery) -> Result<Page<ProcessRecor
             peaks.push((items.len(), Peak { selector: selector(max).and(&own), height, not_before }));
         }
         items.push(ProcessRecord {
-            id: ProcessId(BuildHasherDefault::<DefaultHasher>::new().hash_one(process)),
+            id: id_of(process),
             gpu,
             process: describe(labels),
             first_seen,
@@ -191,4 +192,39 @@ pub fn read(context: &Context, query: &ProcessQuery) -> Result<Page<ProcessRecor
         items[place].peak_at = Some(at);
     }
     Ok(Page { total, items })
+}
+
+fn id_of(process: Identity) -> ProcessId {
+    ProcessId(BuildHasherDefault::<DefaultHasher>::new().hash_one(process))
+}
+
+/// Jobs need only who was there, which is one query.
+pub fn jobs(context: &Context, query: &JobQuery) -> Result<Page<JobSpan>, ReadError> {
+    let inventory = context.inventory()?;
+    let stamps = context.api.stamps(query.window, inventory.step_ms(&query.gpus));
+    if query.gpus.is_empty() || stamps.length_ms() == 0 {
+        return Ok(Page::default());
+    }
+    let selection = inventory.select(&query.gpus, query.window);
+    let seen =
+        selector(exported::PROCESS_SEEN).and(&selection.matchers).folded(Fold::Max, stamps.length_ms(), &described());
+    let rows = context.api.query(&seen, stamps.end)?;
+    let records = newest(inventory, &rows).into_iter().map(|(identity @ (gpu, _, first_seen), (last_seen, labels))| {
+        ProcessRecord {
+            id: id_of(identity),
+            gpu,
+            process: describe(labels),
+            first_seen,
+            last_seen,
+            peak_memory_mib: None,
+            peak_at: None,
+            mean_memory_mib: None,
+            last_memory_mib: None,
+        }
+    });
+    let is_asked = |record: &ProcessRecord| selection.has(record.gpu) && query.filter.matches(&record.process);
+    let mut jobs = JobSpan::all_of(&records.filter(is_asked).collect::<Vec<_>>());
+    let total = jobs.len();
+    jobs.truncate(query.limit);
+    Ok(Page { total, items: jobs })
 }

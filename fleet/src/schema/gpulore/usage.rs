@@ -22,7 +22,7 @@ fn amounts(time: Instrument, energy: Instrument) -> [Selector; 4] {
 
 fn usage([held, busy, idle, energy_joules]: [Option<f64>; 4]) -> Usage {
     let [held_ms, busy_ms, idle_ms] = [held, busy, idle].map(|seconds| seconds.map(|seconds| seconds * 1000.0));
-    Usage { held_ms, busy_ms, idle_ms, energy_joules }
+    Usage { held_ms, busy_ms, idle_ms, energy_joules, ..Usage::default() }
 }
 
 /// The attributes from which [`Grouping::key`] makes a holder's key.
@@ -84,6 +84,7 @@ pub fn read(
         busy_ms: rest(|usage| usage.busy_ms),
         idle_ms: total.idle_ms.map(|_| 0.0),
         energy_joules: rest(|usage| usage.energy_joules),
+        ..Usage::default()
     };
     if nobody.busy_ms > Some(0.0) || nobody.energy_joules > Some(0.0) {
         groups.insert(UsageKey::Nobody, nobody);

@@ -1,5 +1,6 @@
 //! The rules, one file each. A new one is a `FindingKind`, a file here, and a line in [`RULES`].
 
+mod allocated_unused;
 mod driver_unavailable;
 mod ecc;
 mod gpu_lost;
@@ -45,4 +46,5 @@ pub const RULES: &[&dyn Rule] = &[
     &orphaned_memory::OrphanedMemory,
     &likely_oom::LikelyOom,
     &utilization_drop::UtilizationDrop,
+    &allocated_unused::AllocatedUnused,
 ];

@@ -1,0 +1,168 @@
+//! How a job ended. A fault is named only if it hit the job as that ended, and a run that exits with 0 has succeeded
+//! whatever else happened.
+
+use gpulore_model::time::SECOND_MS;
+use gpulore_model::{
+    Aggregate, Detail, Episode, EventKind, EventQuery, EventRecord, FindingKind, Gpu, JobEnd, JobKind, ListDetail,
+    Metric, PresentQuery, ProcessRecord, SeriesRef, Severity, Timestamp, Window,
+};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::findings;
+use super::job::{Job, list_interval_ms};
+use crate::blame;
+use crate::context::Context;
+use crate::error::Error;
+use crate::latest_lists::LatestLists;
+
+/// A fault is reported within this long of the end that it caused.
+const AROUND_THE_END_MS: i64 = 30 * SECOND_MS;
+const MOST_FAULTS: usize = 20;
+/// Diagnosis is costly, so it is asked about a job's end only where no more than this was free.
+const NEARLY_FULL_SHARE: f64 = 0.05;
+const NEARLY_FULL_MIB: f64 = 1024.0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Outcome {
+    Running,
+    Succeeded,
+    Failed,
+    // It ended, and only its parent knows with what status.
+    Exited,
+    LikelyGpuOom,
+    HostOomKill,
+    Xid,
+    GpuLost,
+    // It ended unobserved.
+    Unknown,
+}
+
+/// What decides the outcomes of some jobs.
+pub(crate) struct Ends<'a> {
+    lists: LatestLists,
+    inventory: &'a [Gpu],
+    /// Those of the one job, if they have been read anyway.
+    episodes: Option<&'a [Episode]>,
+}
+
+impl<'a> Ends<'a> {
+    pub fn read(context: &Context, jobs: &[&Job], inventory: &'a [Gpu]) -> Result<Self, Error> {
+        let needed = PresentQuery { metrics: &[], ..PresentQuery::ALL };
+        let lists = LatestLists::read(context, &needed, jobs.iter().flat_map(|job| job.used_gpus()))?;
+        Ok(Self { lists, inventory, episodes: None })
+    }
+
+    pub fn knowing(self, episodes: &'a [Episode]) -> Self {
+        Self { episodes: Some(episodes), ..self }
+    }
+
+    /// The outcome, and the exit code where that is known. A signal's is 128 and its number, as in a shell.
+    pub fn outcome(&self, context: &Context, job: &Job) -> Result<(Outcome, Option<i32>), Error> {
+        let account = job.accounts.last();
+        let end = account.and_then(|account| account.end);
+        let exit_code = match end {
+            Some(JobEnd::Exited { code }) => Some(code),
+            Some(JobEnd::Killed { signal }) => Some(signal.saturating_add(128)),
+            _ => None,
+        };
+        let running: Vec<Option<bool>> = job.records.iter().map(|record| self.lists.is_running(record)).collect();
+        let is_current = |until: Timestamp| context.now - until < context.lag_ms();
+        let is_watched = account.is_some_and(|account| account.end.is_none() && is_current(account.until))
+            && (job.key.kind == JobKind::Run || running.iter().all(Option::is_none));
+        let is_allocated = job.allocations.iter().any(|own| !own.has_ended && is_current(own.until));
+        let is_released = job.allocations.iter().max_by_key(|own| own.until).map(|last| last.has_ended);
+        // Whatever outlasts its processes on the GPUs must be seen to end too.
+        let has_left = || {
+            let is_outlasted = last_record(job).is_none_or(|last| job.window.end - last.last_seen > AROUND_THE_END_MS);
+            Ok::<_, Error>(!is_outlasted && !running.contains(&None) && was_seen_to_leave(context, job)?)
+        };
+        let outcome = if exit_code == Some(0) {
+            Outcome::Succeeded
+        } else if exit_code.is_none() && (running.contains(&Some(true)) || is_watched || is_allocated) {
+            Outcome::Running
+        } else if let Some(fault) = self.fault(context, job)? {
+            fault
+        } else if job.accounts.iter().any(|account| account.host_oom_kill) {
+            Outcome::HostOomKill
+        } else if self.ran_out_of_memory(context, job)? {
+            Outcome::LikelyGpuOom
+        } else if exit_code.is_some() {
+            Outcome::Failed
+        } else if is_released.unwrap_or(end.is_some()) || (is_released.is_none() && has_left()?) {
+            Outcome::Exited
+        } else {
+            Outcome::Unknown
+        };
+        Ok((outcome, exit_code))
+    }
+
+    fn fault(&self, context: &Context, job: &Job) -> Result<Option<Outcome>, Error> {
+        let Some(window) = around_the_end(job) else { return Ok(None) };
+        let faults = context.querier()?.events(&EventQuery {
+            gpus: job.used_gpus().map(|gpu| gpu.id).collect(),
+            window,
+            kinds: vec![EventKind::Xid, EventKind::GpuLost],
+            min_severity: Severity::Warning,
+            limit: MOST_FAULTS,
+        })?;
+        let mut was_hit = false;
+        for EventRecord { subject, event, .. } in faults.items.iter().filter(|fault| window.contains(fault.event.at)) {
+            let Some(gpu) = subject.gpu() else { continue };
+            if event.kind == EventKind::GpuLost {
+                return Ok(Some(Outcome::GpuLost));
+            }
+            let blamed = blame::process_of(context.querier()?, gpu, event)?;
+            was_hit |= event.severity == Severity::Critical || blamed.is_some_and(|process| job.has(gpu, &process));
+        }
+        Ok(was_hit.then_some(Outcome::Xid))
+    }
+
+    fn ran_out_of_memory(&self, context: &Context, job: &Job) -> Result<bool, Error> {
+        let Some(window) = around_the_end(job) else { return Ok(false) };
+        let is_its_death = |episode: &Episode| {
+            let dead = episode.gpu.zip(episode.process.as_ref());
+            let is_own =
+                dead.is_some_and(|(gpu, dead)| job.records_on(gpu).any(|record| record.process.pid == dead.pid));
+            episode.kind == FindingKind::LikelyOom && is_own && window.contains(episode.since)
+        };
+        if let Some(episodes) = self.episodes {
+            return Ok(episodes.iter().any(is_its_death));
+        }
+        let metrics = [Metric::MemoryUsed, Metric::MemoryTotal];
+        let series: Vec<_> =
+            job.used_gpus().flat_map(|gpu| metrics.map(|metric| SeriesRef::of_gpu(gpu.id, metric))).collect();
+        let peaks = context.querier()?.aggregates(&series, window, Detail::Max)?;
+        let is_nearly_full = |[used, total]: &[Aggregate; 2]| {
+            used.max
+                .zip(total.max)
+                .is_some_and(|(used, total)| total - used <= NEARLY_FULL_MIB.max(NEARLY_FULL_SHARE * total))
+        };
+        Ok(peaks.as_chunks().0.iter().any(is_nearly_full)
+            && findings::of_a_job(context, job, self.inventory, window)?.iter().any(is_its_death))
+    }
+}
+
+/// The first rank to die takes the others with it only after a while.
+fn around_the_end(job: &Job) -> Option<Window> {
+    let last = last_record(job)?;
+    let gpu = job.gpus.iter().find(|gpu| gpu.id == last.gpu)?;
+    Some(Window::new(
+        last.last_seen - 2 * AROUND_THE_END_MS,
+        last.last_seen + list_interval_ms(gpu) + AROUND_THE_END_MS,
+    ))
+}
+
+fn last_record(job: &Job) -> Option<&ProcessRecord> {
+    job.records.iter().max_by_key(|record| record.last_seen)
+}
+
+/// Whether process lists went on right after its last one. Otherwise it left during a gap.
+fn was_seen_to_leave(context: &Context, job: &Job) -> Result<bool, Error> {
+    let Some(last) = last_record(job) else { return Ok(false) };
+    let Some(gpu) = job.gpus.iter().find(|gpu| gpu.id == last.gpu) else { return Ok(false) };
+    let just_after = (last.last_seen + list_interval_ms(gpu) * 3 / 2).min(context.now);
+    Ok(context.querier()?.lists_at(&[(gpu.id, just_after)], ListDetail::Memory)?.pop().flatten().is_some())
+}

@@ -1,0 +1,169 @@
+//! `jobs`: the jobs of a window, each with its outcome and what it used over its whole life.
+
+use std::collections::{HashMap, HashSet};
+
+use gpulore_model::time::DAY_MS;
+use gpulore_model::{Grouping, JobKey, Metric, PresentQuery, ProcessFilter, Usage, UsageKey};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+use crate::context::Context;
+use crate::envelope::Envelope;
+use crate::jobs::{Catalogue, Ends, Job, JobIds, JobSummary, Sighting, Use, by_log, in_log, note_last_match};
+use crate::period::{Period, Scope, Span};
+use crate::question::Question;
+use crate::render::{Csv, Table, Text, ranges};
+use crate::rows::{Rows, Wording, row_limit};
+
+/// Each row takes reads of its own.
+const MOST_JOBS: usize = 500;
+
+pub(crate) struct Jobs;
+
+#[derive(Deserialize, JsonSchema)]
+pub(crate) struct Arguments {
+    #[serde(flatten)]
+    scope: Scope,
+    /// Only this user's.
+    user: Option<String>,
+    /// Only those with this in their id, program or script, in any letter case.
+    name: Option<String>,
+    /// What comes first: the most `recent` start (the default), or the most `gpu_hours` or `unused` ones in the window.
+    sort: Option<Sort>,
+    /// How many jobs. Default: 15.
+    limit: Option<u32>,
+}
+
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum Sort {
+    Recent,
+    GpuHours,
+    Unused,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Answer {
+    #[serde(flatten)]
+    pub span: Span,
+    /// Before the limit.
+    pub count: usize,
+    pub jobs: Rows<JobSummary>,
+}
+
+impl Question for Jobs {
+    const TOOL: &str = "list_jobs";
+    const SHORT: &str = "jobs";
+    const TITLE: &str = "Which jobs ran, and how did they end?";
+    const DESCRIPTION: &str = "The jobs of a window (default: 24h), each with its outcome, GPU-hours, utilization and \
+        peak memory. A job is a `gpulore run`, a Slurm job, a pod, a container, a launcher's ranks or a lone process. \
+        For one job whose name you know, or the last one, call get_job_report directly.";
+    const ABOUT_PROCESSES: bool = true;
+    const CSV: Option<fn(&Answer) -> Csv> = Some(|answer| Csv::of(&answer.jobs.items));
+
+    type Arguments = Arguments;
+    type Answer = Answer;
+
+    fn answer(context: &Context, Arguments { scope, user, name, sort, limit }: Arguments) -> Result<Answer, Error> {
+        // Waits for a collector that has only just started, whose first list may hold a job.
+        if context.recorder.recording.interval_ms().is_some() {
+            context.snapshot_if_recording(&PresentQuery::ALL);
+        }
+        let mut period = Period::select(context, &scope, DAY_MS)?;
+        // A run may be older than the first sample.
+        let window = period.window;
+        period.begin_with_the_recording(&scope);
+        period.measure(context, Metric::GpuUtilization)?;
+        period.note_unread_lists(context)?;
+        let all = Catalogue::open(context, &period.inventory, scope.which.host.as_deref())?;
+        let gpus = period.physical();
+        let filter = ProcessFilter { user, ..ProcessFilter::default() };
+        let mut sightings = all.sightings(&gpus, window, &filter)?;
+        let mut ids = JobIds::since(context, &period.inventory, window.start);
+        if filter.user.is_none() && window.end >= context.now && gpus.len() == all.gpus.len() {
+            ids = ids.knowing(&sightings);
+        }
+        sightings.retain(|sighting| period.job.as_ref().is_none_or(|job| job.key == sighting.key));
+        let filter = ProcessFilter { name, ..filter };
+        if let Some(part) = filter.name.as_ref().map(|name| name.to_lowercase()) {
+            let by_program = all.sightings(&gpus, window, &filter)?;
+            let by_program: HashSet<&JobKey> = by_program.iter().map(|sighting| &sighting.key).collect();
+            sightings.retain(|Sighting { key, .. }| {
+                by_program.contains(key) || key.to_string().to_lowercase().contains(&part)
+            });
+        }
+        if sightings.is_empty() {
+            note_last_match(&all, &filter)?;
+        }
+        let limit = row_limit(limit, 15).min(MOST_JOBS);
+        let (kept, mut jobs) = match sort.unwrap_or(Sort::Recent) {
+            Sort::Recent => ("latest", all.load_latest(&sightings, limit)?),
+            Sort::GpuHours => (
+                "largest",
+                load_highest(context, &all, &period, &sightings, limit, |usage| usage.held_ms.or(usage.allocated_ms))?,
+            ),
+            Sort::Unused => {
+                ("most unused", load_highest(context, &all, &period, &sightings, limit, |usage| usage.unused_ms)?)
+            }
+        };
+        for job in &mut jobs {
+            job.id = ids.of(&job.key)?;
+        }
+        let ends = Ends::read(context, &jobs.iter().collect::<Vec<_>>(), &period.inventory)?;
+        let rows = jobs.iter().map(|job| JobSummary::new(context, job, &Use::all_of(context, job)?, &ends));
+        let rows = rows.collect::<Result<_, _>>()?;
+        let wording = Wording { field: "jobs", kept, remedy: "raise limit, or narrow by user, name or window" };
+        Ok(Answer {
+            span: period.span(),
+            count: sightings.len(),
+            jobs: Rows::first_of(context, sightings.len(), rows, wording),
+        })
+    }
+
+    fn text(answer: &Envelope<Answer>) -> Text {
+        let table = Table::of(&answer.jobs.items)
+            .left("JOB", |job| &job.job_id)
+            .hosts(|job| job.host.as_deref())
+            .left("USER", |job| &job.user)
+            .left("PROGRAM", |job| &job.name)
+            .left("GPUS", |job| ranges(&job.gpu_indices))
+            .left("STARTED", |job| job.started_at)
+            .right("TOOK", JobSummary::duration_text)
+            .left("OUTCOME", JobSummary::outcome_text)
+            .right("GPU-h", |job| job.gpu_hours)
+            .right("UNUSED", |job| job.unused_gpu_hours)
+            .if_known()
+            .right("UTIL %", |job| job.mean_utilization_percent)
+            .right("PEAK MiB", |job| job.peak_memory_mib);
+        answer.span.text().paragraph(table.or("No job was recorded."))
+    }
+
+    fn shrink(context: &Context, answer: &mut Answer, share: f64) -> bool {
+        answer.jobs.shrink(context, share, |_| 0.0)
+    }
+}
+
+/// The `limit` of `sightings` with the highest `amount` in the window.
+fn load_highest(
+    context: &Context,
+    all: &Catalogue,
+    period: &Period,
+    sightings: &[Sighting],
+    limit: usize,
+    amount: fn(&Usage) -> Option<f64>,
+) -> Result<Vec<Job>, Error> {
+    let mut amounts: HashMap<JobKey, f64> = HashMap::new();
+    for (log, gpus) in by_log(&period.physical()) {
+        for group in context.querier()?.usage(&gpus, period.window, Grouping::Job, None)?.groups {
+            if let (UsageKey::Job(key), Some(amount)) = (group.key, amount(&group.usage)) {
+                *amounts.entry(in_log(key, log)).or_default() += amount;
+            }
+        }
+    }
+    let mut ranked: Vec<_> =
+        sightings.iter().map(|sighting| (amounts.get(&sighting.key).copied().unwrap_or(-1.0), sighting)).collect();
+    ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
+    ranked.into_iter().take(limit).filter_map(|(_, sighting)| all.load(sighting).transpose()).collect()
+}

@@ -1,0 +1,172 @@
+//! Jobs: how they are found, their reports, and the GPUs that are free for one.
+
+use gpulore_model::Metric::*;
+use gpulore_model::{Event, EventKind, Process, Severity};
+use gpulore_query::{Entry, ErrorKind, Transport};
+use serde_json::{Value, json};
+
+use crate::node::{Loaded, Moment, Node, python};
+use crate::{HOUR, MINUTE, assert_near, event, free, h100, noted, one_gpu, time};
+
+fn slurm(pid: u32, job: &str) -> Process {
+    Process { slurm_job: Some(job.into()), user: Some("ada".into()), ..python(pid) }
+}
+
+fn run(pid: u32, label: &str) -> Process {
+    Process { run: Some(label.into()), run_id: Some(pid.to_string()), ..python(pid) }
+}
+
+fn report(node: &Loaded, job: &str) -> Value {
+    node.ask("job", json!({"job": job}))
+}
+
+fn ids(answer: &Value) -> Vec<&str> {
+    answer["jobs"].as_array().unwrap().iter().map(|job| job["job_id"].as_str().unwrap()).collect()
+}
+
+/// A Slurm job on GPUs 0 and 2 for the first hour. On GPU 1 two runs of one label, a pod, and a process with the
+/// Slurm job's number.
+fn busy_morning() -> Loaded {
+    let pod = Process {
+        pod: Some("embedder-0".into()),
+        namespace: Some("search".into()),
+        container_id: Some("abc123".repeat(4)),
+        ..python(30)
+    };
+    let mut node = Node::new(2 * HOUR, 10);
+    let rank = |pid, mib| {
+        move |second| if second < HOUR { h100(90.0, 500.0, mib).held_by(slurm(pid, "63680"), mib) } else { free() }
+    };
+    node.gpu(0, "H100", rank(4001, 900.0));
+    node.gpu(1, "H100", |second| match second / (10 * MINUTE) {
+        1 => h100(40.0, 200.0, 40_000.0).held_by(run(10, "bs"), 40_000.0),
+        3 => h100(80.0, 400.0, 30_000.0).held_by(run(20, "bs"), 30_000.0),
+        5 => free().held_by(pod.clone(), 500.0),
+        7 => free().held_by(python(63680), 500.0),
+        _ => free(),
+    });
+    node.gpu(2, "H100", rank(4002, 700.0));
+    node.load()
+}
+
+#[test]
+fn a_job_is_found_by_what_people_have_at_hand() {
+    let node = busy_morning();
+    for name in ["slurm:63680", "4002"] {
+        let job = report(&node, name);
+        assert_eq!(
+            json!([job["job_id"], job["gpu_indices"], job["peak_memory_mib"]]),
+            json!(["slurm:63680", [0, 2], 900])
+        );
+        assert_eq!(json!([job["gpu_hours"], job["energy_kwh"], job["outcome"]]), json!([2, 1, "exited"]));
+    }
+    for name in ["embedder-0", "search/embedder-0", "pod:search/embedder-0", "abc123"] {
+        assert_eq!(report(&node, name)["job_id"], "pod:search/embedder-0", "{name}");
+    }
+    assert_eq!(report(&node, "last")["job_id"], "pid:63680");
+
+    let ambiguous = node.refusal("job", json!({"job": "63680"}));
+    assert!(
+        ambiguous.kind == ErrorKind::BadArgument && ambiguous.message.contains("slurm:63680, pid:63680"),
+        "{ambiguous}"
+    );
+    let unknown = node.refusal("job", json!({"job": "other/embedder-0"}));
+    assert!(
+        unknown.kind == ErrorKind::UnknownJob && unknown.message.contains("are: pod:search/embedder-0"),
+        "{unknown}"
+    );
+}
+
+#[test]
+fn a_name_that_was_used_again_means_the_latest_and_each_listed_id_finds_its_own() {
+    let node = busy_morning();
+    let latest = report(&node, "bs");
+    assert!(latest["peak_memory_mib"] == 30_000 && noted(&latest, "fits 2 jobs"), "{latest}");
+    let listed = node.ask("jobs", json!({}));
+    assert_eq!(listed["count"], 5);
+    for job in listed["jobs"].as_array().unwrap() {
+        let found = report(&node, job["job_id"].as_str().unwrap());
+        assert_eq!(json!([found["job_id"], found["started_at"]]), json!([job["job_id"], job["started_at"]]));
+    }
+    let earlier = node.ask("jobs", json!({"name": "BS", "end": time(25 * MINUTE)}));
+    let compared = node.ask("job", json!({"job": "bs", "compare_to": ids(&earlier)[0]}));
+    assert_eq!(
+        compared["comparison"]["peak_memory_mib"],
+        json!({"this": 30_000, "other": 40_000, "change_percent": -25})
+    );
+    assert_eq!(ids(&node.ask("jobs", json!({"sort": "gpu_hours", "limit": 1}))), ["slurm:63680"]);
+}
+
+#[test]
+fn a_job_sets_the_gpus_and_the_window_of_any_question_and_a_filter_says_when_it_last_matched() {
+    let mut node = busy_morning();
+    let peak = node.ask("peak", json!({"job": "slurm:63680"}));
+    assert_eq!(json!([peak["start"], peak["end"], peak["count"]]), json!([time(0), time(HOUR), 2]));
+    assert_eq!(node.ask("peak", json!({"indices": "0,1"}))["count"], 2);
+    assert_eq!(node.refusal("peak", json!({"indices": "0,9"})).kind, ErrorKind::UnknownGpu);
+    let lately = node.ask("process-history", json!({"slurm_job": "63680", "window": "10m"}));
+    assert!(lately["count"] == 0 && noted(&lately, "last match was at 2026-03-01T00:59:50Z"), "{lately}");
+
+    node.engine.policy.access.hide_processes = true;
+    assert!(node.refusal("peak", json!({"job": "bs"})).message.contains("--no-processes"));
+    assert_eq!(node.refusal("jobs", json!({})).kind, ErrorKind::UnknownTool);
+}
+
+#[test]
+fn a_report_says_where_the_time_went_in_one_screen() {
+    let node = one_gpu(|second| match second {
+        3000..3120 => Moment::default(),
+        600..6000 if second % 600 < 360 => h100(95.0, 600.0, 50_000.0).held_by(python(7), 50_000.0),
+        _ => h100(0.0, 100.0, 50_000.0).held_by(python(7), 50_000.0),
+    });
+    let node = node.load();
+    let job = report(&node, "7");
+    let spent = ["startup", "working", "paused", "idle_tail", "unobserved"]
+        .map(|part| job["time"][format!("{part}_seconds")].clone());
+    assert_eq!(json!(spent), json!([600, 9 * 360 - 120, 8 * 240, 1440, 120]));
+    assert_eq!(
+        json!([job["bottleneck"]["kind"], job["outcome"], job["cpu"]["mean_cores"]]),
+        json!(["pauses", "unknown", null])
+    );
+    assert_near(&job["energy_kwh"], (3120.0 * 600.0 + 3960.0 * 100.0) / 3.6e6, 0.01);
+    let json = node.call("job", &json!({}), Transport::McpStdio).unwrap();
+    let text = Entry::find("job").unwrap().text(&json).unwrap();
+    assert!(json.len() < 3500 && text.lines().count() <= 24 && text.contains("Bottleneck: pauses."), "{text}");
+}
+
+#[test]
+fn a_bottleneck_is_named_only_on_evidence() {
+    let alone = |percent, mib| h100(percent, 300.0, mib).held_by(python(7), mib);
+    for (moment, kind) in [
+        (alone(97.0, 60_000.0), "gpu"),
+        (alone(30.0, 8_000.0), "light_load"),
+        (alone(30.0, 70_000.0), "unknown"),
+        (alone(0.0, 70_000.0), "unused"),
+        (alone(97.0, 30_000.0).held_by(python(8), 30_000.0), "shared_gpu"),
+    ] {
+        let job = report(&one_gpu(|_| moment.clone()).load(), "7");
+        assert_eq!(job["bottleneck"]["kind"], kind, "{job}");
+        assert_eq!(job["gpus"][0]["shared_with"], if kind == "shared_gpu" { json!(["pid:8"]) } else { json!([]) });
+    }
+}
+
+#[test]
+fn a_fault_is_the_outcome_only_of_the_job_that_it_ended() {
+    let node = one_gpu(|second| match second {
+        ..HOUR => h100(90.0, 300.0, 900.0).held_by(python(7), 400.0).held_by(python(8), 400.0),
+        _ => free(),
+    });
+    let xid = Event { xid: Some(31), pid: Some(7), ..event(HOUR - 5, EventKind::Xid, Severity::Warning) };
+    let node = node.event(Some(0), xid).load();
+    assert_eq!(json!([report(&node, "7")["outcome"], report(&node, "8")["outcome"]]), json!(["xid", "exited"]));
+    assert_eq!(report(&node, "7")["findings"][0]["kind"], "xid");
+}
+
+#[test]
+fn a_jobs_peak_is_that_of_its_processes_together() {
+    let node = one_gpu(|second| {
+        let first = free().with(MemoryUsed, 9000.0).held_by(slurm(1, "9"), if second < HOUR { 5000.0 } else { 1000.0 });
+        first.held_by(slurm(2, "9"), if second < HOUR { 2000.0 } else { 4000.0 })
+    });
+    assert_eq!(report(&node.load(), "9")["peak_memory_mib"], 7000);
+}
