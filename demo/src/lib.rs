@@ -1,9 +1,13 @@
 //! A simulated node with eight GPUs, for `--demo`.
 //!
-//! `story` says which job runs where and what goes wrong, and `node` turns that into the records that a collector would
-//! make. Every value is a function of time, so history can be made up afterwards and a restart continues the story.
+//! `story` says which job runs where and what goes wrong, and `node`, `host` and `scheduler` turn that into the records
+//! that a collector would make. Every value is a function of time, so history can be made up afterwards and a restart
+//! continues the story.
 
+mod host;
 mod node;
+mod recurring;
+mod scheduler;
 mod story;
 #[cfg(test)]
 mod tests;
@@ -16,8 +20,8 @@ use std::time::Duration;
 
 use gpulore_model::time::{DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS, format_duration_ms};
 use gpulore_model::{
-    Absence, Cause, Clock, DriverState, Event, EventKind, GpuStatus, Health, Live, LiveGpu, Metric, ReadError, Reading,
-    Record, Severity, Sink, Snapshot, SourceHealth, Timestamp, Window,
+    Absence, Allocations, Cause, Clock, DriverState, Event, EventKind, GpuStatus, Health, Live, LiveGpu, Metric,
+    Process, ReadError, Reading, Record, Severity, Sink, Snapshot, SourceHealth, Timestamp, Vitals, Window,
 };
 use parking_lot::Mutex;
 
@@ -29,6 +33,8 @@ const HISTORY_MS: i64 = 2 * DAY_MS + HOUR_MS;
 const BACKFILL_INTERVALS_MS: [(i64, i64); 3] = [(DAY_MS, MINUTE_MS), (HOUR_MS, 30 * SECOND_MS), (0, 5 * SECOND_MS)];
 /// The story's outage is left out when it comes this close to a start, which would then seem to have failed.
 const CALM_MS: i64 = 10 * MINUTE_MS;
+/// How often the accounts and allocations of running jobs are renewed. It divides the minute on which a job ends.
+const ACCOUNT_INTERVAL_MS: i64 = 10 * SECOND_MS;
 
 pub struct Demo {
     host_name: String,
@@ -50,7 +56,13 @@ impl Demo {
         let mut node = Node::new();
         let mut records = node.inventory();
         records.extend(recorded_until.filter(|&until| until < oldest).map(|until| gap(Window::new(until, oldest))));
-        records.extend(node.events(Window::new(recorded_until.unwrap_or(oldest).max(oldest), now)));
+        let missed = Window::new(recorded_until.unwrap_or(oldest).max(oldest), now);
+        records.extend(node.events(missed));
+        if missed.length_ms() > 1 {
+            let continues = recorded_until.is_some_and(|until| until >= oldest);
+            let known_since = if continues { Timestamp::EPOCH } else { oldest };
+            records.extend(jobs(Window::new(missed.start + 1, now), known_since, missed.start));
+        }
         records.into_iter().try_for_each(&mut *emit)?;
 
         let mut at = start;
@@ -99,6 +111,13 @@ impl Demo {
     }
 }
 
+/// What is known at the end of `window` of the jobs that end in it or outlast it.
+fn jobs(window: Window, known_since: Timestamp, watched_since: Timestamp) -> impl Iterator<Item = Record> {
+    (host::accounts(window, known_since).map(Record::Job))
+        .chain(scheduler::allocations(window, known_since).map(Record::Allocation))
+        .chain([Record::AllocationWatch(scheduler::watch(watched_since, window.end - 1))])
+}
+
 fn gap(span: Window) -> Record {
     let message =
         format!("Nothing was recorded for {}: gpulore was not running.", format_duration_ms(span.length_ms()));
@@ -133,8 +152,12 @@ impl Recorder {
         }
         // The first tick looks back over the time that the backfill took. An event that is sent twice is kept once.
         let since = self.last_tick.replace(at).map_or(at - MINUTE_MS, |last| last + 1).max(at - DAY_MS);
+        let passed = Window::new(since, at + 1);
         let mut records = self.node.tick(at, self.interval_ms);
-        records.extend(self.node.events(Window::new(since, at + 1)));
+        records.extend(self.node.events(passed));
+        if passed.contains(at.floor(ACCOUNT_INTERVAL_MS)) {
+            records.extend(jobs(passed, Timestamp::EPOCH, self.started.floor(self.interval_ms) - MINUTE_MS));
+        }
         records.extend(self.outage.take().map(gap));
         records.into_iter().for_each(|record| self.sink.record(record));
     }
@@ -170,6 +193,17 @@ impl Live for Demo {
 
     fn driver(&self) -> DriverState {
         DriverState::Running
+    }
+
+    fn vitals(&self, process: &Process) -> Vitals {
+        host::vitals(process, self.clock.now().floor(self.interval_ms))
+    }
+
+    fn allocations(&self) -> Allocations {
+        let at = self.clock.now().floor(self.interval_ms);
+        let all = scheduler::allocations(Window::new(at, at + 1), Timestamp::EPOCH);
+        let items = all.filter(|allocation| !allocation.has_ended).collect();
+        Allocations { items, watches: vec![scheduler::watch(at, at)] }
     }
 }
 

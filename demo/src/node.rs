@@ -8,6 +8,7 @@ use gpulore_model::{
     Timestamp, Window, throttle, xid,
 };
 
+use super::host;
 use super::story::{CRASHING_TRIAL, GPU_COUNT, HOT_GPU, Job, Load, OVERHEATING, SWEEP_GPU, chance};
 
 const POWER_LIMIT_WATTS: f64 = 700.0;
@@ -15,6 +16,8 @@ const TOP_CLOCK_MHZ: f64 = 1980.0;
 /// What the driver holds on a free GPU, and beside a process's own memory.
 const DRIVER_MIB: f64 = 4.0;
 const MEMORY_FAULT_XID: u32 = 31;
+/// Counters start again after this many days, which keeps them plausible.
+const DAYS_COUNTED: i64 = 4096;
 
 /// Metrics that hardly move, and so are read less often.
 const SLOW_VALUES: [(Metric, f64); 22] = [
@@ -42,9 +45,13 @@ const SLOW_VALUES: [(Metric, f64); 22] = [
     (Metric::RecoveryAction, 0.0),
 ];
 
+pub fn uuid(gpu: usize) -> String {
+    format!("GPU-de300000-0000-4000-8000-{gpu:012}")
+}
+
 pub fn info(gpu: usize) -> GpuInfo {
     GpuInfo {
-        uuid: Some(format!("GPU-de300000-0000-4000-8000-{gpu:012}")),
+        uuid: Some(uuid(gpu)),
         index: Some(gpu as u32),
         name: Some("Simulated H100 80GB".into()),
         pci_bus_id: Some(format!("00000000:{:02X}:00.0", 0x18 + 0x1d * gpu)),
@@ -65,10 +72,10 @@ struct State {
 
 impl State {
     fn of(gpu: usize, at: Timestamp) -> Self {
-        let job = Job::on(gpu, at);
+        let load = Job::all_on(gpu, at).map(|job| job.load(at)).reduce(Load::beside);
         let episode = OVERHEATING.during(at).filter(|_| gpu == HOT_GPU);
         let overheated = episode.map_or(0.0, |episode| (0.4 + (at - episode.start) as f64 / 6e5).min(1.0));
-        Self { load: job.map(|job| job.load(at)).unwrap_or_default(), held: job.is_some(), overheated }
+        Self { load: load.unwrap_or_default(), held: load.is_some(), overheated }
     }
 
     fn watts(&self, busy: f64) -> f64 {
@@ -84,8 +91,6 @@ impl State {
 /// Joules since midnight at each step of a day, so that the counter is a function of time like all else.
 fn energy_joules(gpu: usize, at: Timestamp) -> f64 {
     const STEP_MS: i64 = 30 * SECOND_MS;
-    /// The counter starts again after this many days, which keeps it plausible.
-    const DAYS_COUNTED: i64 = 4096;
     static BY_STEP: LazyLock<[Vec<f64>; GPU_COUNT]> = LazyLock::new(|| {
         std::array::from_fn(|gpu| {
             let watts = |step| State::of(gpu, Timestamp(step * STEP_MS + STEP_MS / 2)).mean_watts();
@@ -121,6 +126,7 @@ fn quick_values(gpu: usize, at: Timestamp) -> [(Metric, f64); 18] {
         true => (TOP_CLOCK_MHZ, 0),
         false => (345.0, throttle::IDLE),
     };
+    let hot_ms = OVERHEATING.total_ms(Timestamp(at.0.rem_euclid(DAYS_COUNTED * DAY_MS)));
     let work = 100.0 * busy * intensity;
     let nvlink_mbps = if uses_nvlink { 52_000.0 * (1.0 + 0.3 * noise(5)) } else { 0.0 };
     [
@@ -133,7 +139,7 @@ fn quick_values(gpu: usize, at: Timestamp) -> [(Metric, f64); 18] {
         (Metric::Energy, energy_joules(gpu, at)),
         (Metric::SmClock, clock_mhz),
         (Metric::ThrottleReasons, reasons as f64),
-        (Metric::ThrottleSwThermal, if gpu == HOT_GPU { OVERHEATING.total_ms(at) as f64 / 1000.0 } else { 0.0 }),
+        (Metric::ThrottleSwThermal, if gpu == HOT_GPU { hot_ms as f64 / 1000.0 } else { 0.0 }),
         (Metric::PcieTx, 400.0 + 90_000.0 * busy * (1.0 + 0.5 * noise(7))),
         (Metric::PcieRx, 500.0 + 640_000.0 * busy * (1.0 + 0.5 * noise(8))),
         (Metric::NvlinkTx, nvlink_mbps),
@@ -156,7 +162,7 @@ fn native(values: impl IntoIterator<Item = (Metric, f64)>) -> impl Iterator<Item
 /// Turns the story into records, and remembers what need not be made or sent again.
 pub struct Node {
     keys: [GpuKey; GPU_COUNT],
-    running: [Option<(Job, Arc<Process>)>; GPU_COUNT],
+    running: [Vec<(Job, Arc<Process>)>; GPU_COUNT],
     /// When the slow values and the process lists were last sent.
     slow_at: Option<Timestamp>,
     lists_at: Option<Timestamp>,
@@ -164,7 +170,7 @@ pub struct Node {
 
 impl Node {
     pub fn new() -> Self {
-        let keys = std::array::from_fn(|gpu| GpuKey::local(&info(gpu).uuid.unwrap_or_default()));
+        let keys = std::array::from_fn(|gpu| GpuKey::local(&uuid(gpu)));
         Self { keys, running: Default::default(), slow_at: None, lists_at: None }
     }
 
@@ -173,13 +179,19 @@ impl Node {
     }
 
     pub fn processes(&mut self, gpu: usize, at: Timestamp) -> Vec<ProcessSample> {
-        let Some(job) = Job::on(gpu, at) else { return Vec::new() };
-        self.running[gpu].take_if(|(known, _)| *known != job);
-        let (_, process) = self.running[gpu].get_or_insert_with(|| (job, Arc::new(job.process())));
+        let running = &mut self.running[gpu];
+        if !running.iter().map(|(job, _)| *job).eq(Job::all_on(gpu, at)) {
+            *running = Job::all_on(gpu, at).map(|job| (job, Arc::new(job.process()))).collect();
+        }
         let [(_, utilization), ..] = quick_values(gpu, at);
-        let memory_mib = Some(job.load(at).memory_mib as u32);
-        let sm_percent = Some(utilization.round() as u8);
-        vec![ProcessSample { process: process.clone(), memory_mib, sm_percent }]
+        let all_busy: f64 = running.iter().map(|(job, _)| job.load(at).busy).sum();
+        let row = |(job, process): &(Job, Arc<Process>)| {
+            let load = job.load(at);
+            let share = if all_busy > 0.0 { load.busy / all_busy } else { 0.0 };
+            let sm_percent = Some((utilization * share).round() as u8);
+            ProcessSample { process: process.clone(), memory_mib: Some(load.memory_mib as u32), sm_percent }
+        };
+        running.iter().map(row).collect()
     }
 
     /// All that a collector would read in the tick at `at`.
@@ -206,6 +218,7 @@ impl Node {
                 }));
             }
         }
+        records.extend(lists_ms.map(|interval_ms| host::samples(at, interval_ms)));
         records
     }
 
@@ -218,7 +231,7 @@ impl Node {
             (HOT_GPU, Event { ended_at: Some(episode.end).filter(|&end| end < window.end), ..event })
         });
         let crashes = CRASHING_TRIAL.touching(window).filter(|trial| window.contains(trial.end)).map(|trial| {
-            let process = Job::on(SWEEP_GPU, trial.start).map(Job::process).unwrap_or_default();
+            let process = Job::regular(SWEEP_GPU, trial.start).map(Job::process).unwrap_or_default();
             let event = xid::event(trial.end, MEMORY_FAULT_XID, None);
             (SWEEP_GPU, Event { pid: Some(process.pid), process_name: process.name, ..event })
         });

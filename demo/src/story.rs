@@ -5,25 +5,12 @@ use std::f64::consts::TAU;
 use gpulore_model::time::{DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS};
 use gpulore_model::{Process, Timestamp, Window};
 
+use super::recurring::{Recurring, every};
+
 pub const GPU_COUNT: usize = 8;
+pub const PRETRAINING_RANKS: usize = 4;
 pub const HOT_GPU: usize = 2;
 pub const SWEEP_GPU: usize = 7;
-
-/// Something that lasts `length_ms`, `offset_ms` after each multiple of `period_ms`, which divides a day.
-#[derive(Clone, Copy)]
-pub struct Recurring {
-    period_ms: i64,
-    offset_ms: i64,
-    length_ms: i64,
-}
-
-const fn every(period_hours: i64, offset_minutes: i64, length_minutes: i64) -> Recurring {
-    Recurring {
-        period_ms: period_hours * HOUR_MS,
-        offset_ms: offset_minutes * MINUTE_MS,
-        length_ms: length_minutes * MINUTE_MS,
-    }
-}
 
 const PRETRAINING: Recurring = every(24, 9 * 60 + 20, 22 * 60 + 50);
 const CHAT_SERVER: Recurring = every(24, 4 * 60, 24 * 60 - 2);
@@ -35,51 +22,43 @@ const LONG_TRIAL: Recurring = every(24, 8 * 60 + 5, 110);
 pub const OVERHEATING: Recurring = every(12, 2 * 60 + 35, 50);
 /// A trial of the sweep, which ends with a bad memory access.
 pub const CRASHING_TRIAL: Recurring = every(12, 6 * 60 + 5, 23);
+/// While the pretraining has its break, others take its GPUs.
+const BATCH_32: Recurring = every(24, 8 * 60 + 12, 36);
+const BATCH_64: Recurring = every(24, 8 * 60 + 52, 20);
+const STARVED: Recurring = every(24, 8 * 60 + 15, 55);
+const HALF_USED: Recurring = every(24, 8 * 60 + 20, 50);
+/// The GPU that this job was given beside its own, and never uses.
+const UNUSED_GPU: usize = 3;
+/// A run that is started beside a trial of the sweep, and takes more and more until there is no more.
+const CROWDED_TRIAL: Recurring = every(24, 14 * 60 + 5, 70);
+const OUT_OF_MEMORY: Recurring = every(24, 14 * 60 + 25, 12);
+const CROWDED_TRIAL_MIB: f64 = 42_000.0;
+const USABLE_MIB: f64 = 81_000.0;
+/// An interactive allocation of the sweep's GPU that its owner forgets, between a crash and the next trial.
+pub const FORGOTTEN_SHELL: Recurring = every(12, 6 * 60 + 35, 85);
 /// Under 1% of a day, so that a day's answers stay complete.
 pub const OUTAGE: Recurring = every(12, 11 * 60 + 40, 6);
 
-impl Recurring {
-    /// The last one to have begun by `at`.
-    pub fn latest(self, at: Timestamp) -> Window {
-        let start = (at - self.offset_ms).floor(self.period_ms) + self.offset_ms;
-        Window::new(start, start + self.length_ms)
-    }
-
-    /// How long all of them have lasted up to `at`.
-    pub fn total_ms(self, at: Timestamp) -> i64 {
-        let latest = self.latest(at);
-        latest.start.0.max(0) / self.period_ms * self.length_ms + (at.min(latest.end) - latest.start)
-    }
-
-    pub fn during(self, at: Timestamp) -> Option<Window> {
-        Some(self.latest(at)).filter(|window| window.contains(at))
-    }
-
-    /// Those that begin or end in `window`.
-    pub fn touching(self, window: Window) -> impl Iterator<Item = Window> {
-        let all = std::iter::successors(Some(self.latest(window.start)), move |one| {
-            Some(self.latest(one.start + self.period_ms))
-        });
-        let begun = all.take_while(move |one| one.start < window.end);
-        begun.filter(move |one| window.contains(one.start) || window.contains(one.end))
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Work {
+pub enum Work {
     Pretraining,
     ChatServer,
     LeakingServer,
     Notebook,
     Trial,
+    Batch32,
+    Batch64,
+    Starved,
+    HalfUsed,
+    OutOfMemory,
 }
 
 /// One process's time on one GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Job {
-    work: Work,
-    gpu: usize,
-    span: Window,
+    pub work: Work,
+    pub gpu: usize,
+    pub span: Window,
 }
 
 /// What a job asks of its GPU, before noise.
@@ -94,9 +73,21 @@ pub struct Load {
     pub uses_nvlink: bool,
 }
 
+impl Load {
+    /// Two jobs on one GPU.
+    pub fn beside(self, other: Self) -> Self {
+        Self { busy: (self.busy + other.busy).min(1.0), memory_mib: self.memory_mib + other.memory_mib, ..self }
+    }
+}
+
 /// A number from 0 to 1 that depends on nothing but its arguments.
 pub fn chance(seed: i64, stream: usize) -> f64 {
     fastrand::Rng::with_seed((seed as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ (stream as u64) << 48).f64()
+}
+
+/// No two Slurm jobs begin within five minutes.
+pub fn slurm_id(start: Timestamp) -> String {
+    (10_000 + start.0 / (5 * MINUTE_MS) % 90_000).to_string()
 }
 
 fn minute_of_day(at: Timestamp) -> i64 {
@@ -104,16 +95,52 @@ fn minute_of_day(at: Timestamp) -> i64 {
 }
 
 impl Job {
-    pub fn on(gpu: usize, at: Timestamp) -> Option<Self> {
+    /// The GPU's regular job first.
+    pub fn all_on(gpu: usize, at: Timestamp) -> impl Iterator<Item = Self> {
+        const GUESTS: [(usize, Work, Recurring); 5] = [
+            (0, Work::Batch32, BATCH_32),
+            (0, Work::Batch64, BATCH_64),
+            (1, Work::Starved, STARVED),
+            (2, Work::HalfUsed, HALF_USED),
+            (SWEEP_GPU, Work::OutOfMemory, OUT_OF_MEMORY),
+        ];
+        let here = GUESTS.into_iter().filter(move |guest| guest.0 == gpu);
+        let guests = here.filter_map(move |(_, work, when)| Some(Self { work, gpu, span: when.during(at)? }));
+        Self::regular(gpu, at).into_iter().chain(guests)
+    }
+
+    pub fn running(at: Timestamp) -> impl Iterator<Item = Self> {
+        (0..GPU_COUNT).flat_map(move |gpu| Self::all_on(gpu, at))
+    }
+
+    /// The first rank of each job that ends in `window` or outlasts it. Every job ends on a whole minute.
+    pub fn first_ranks(window: Window) -> impl Iterator<Item = Self> {
+        let minutes = std::iter::successors(Some(window.start.ceil(MINUTE_MS)), |&at| Some(at + MINUTE_MS));
+        let ending_at = |at: Timestamp| Self::running(at - 1).filter(move |job| job.span.end == at);
+        let ended = minutes.take_while(move |&at| at < window.end).flat_map(ending_at);
+        ended.chain(Self::running(window.end - 1)).filter(|job| job.given_gpus()[0] == job.gpu)
+    }
+
+    /// Those of its whole job.
+    pub fn given_gpus(self) -> Vec<usize> {
+        match self.work {
+            Work::Pretraining => (0..PRETRAINING_RANKS).collect(),
+            Work::HalfUsed => vec![self.gpu, UNUSED_GPU],
+            _ => vec![self.gpu],
+        }
+    }
+
+    pub fn regular(gpu: usize, at: Timestamp) -> Option<Self> {
         let (work, span) = match gpu {
-            0..=3 => (Work::Pretraining, PRETRAINING.during(at)?),
+            0..PRETRAINING_RANKS => (Work::Pretraining, PRETRAINING.during(at)?),
             4 => (Work::ChatServer, CHAT_SERVER.during(at)?),
             5 => (Work::LeakingServer, LEAKING_SERVER.during(at)?),
             6 => (Work::Notebook, NOTEBOOK.during(at)?),
             _ => {
                 let start = SWEEP_SLOT.latest(at).start;
                 let minutes = 45 + (chance(minute_of_day(start), 0) * 65.0) as i64;
-                let scripted = CRASHING_TRIAL.during(start).or(LONG_TRIAL.during(start));
+                let scripted =
+                    CRASHING_TRIAL.during(start).or(LONG_TRIAL.during(start)).or(CROWDED_TRIAL.during(start));
                 let span = scripted.unwrap_or(Window::new(start, start + minutes * MINUTE_MS));
                 (Work::Trial, Some(span).filter(|span| span.contains(at))?)
             }
@@ -151,6 +178,15 @@ impl Job {
                 let running_a_cell = age_ms < 70 * MINUTE_MS && chance(age_ms / (3 * MINUTE_MS), 1) < 0.6;
                 if running_a_cell { load(0.7, 0.2, 0.6, 38_644.0) } else { load(0.0, 0.0, 0.0, 38_644.0) }
             }
+            Work::Batch32 => load(0.46, 0.08, 0.55, 24_310.0),
+            Work::Batch64 => load(0.88, 0.05, 0.7, 44_870.0),
+            Work::Starved => load(0.22, 0.2, 0.6, 52_480.0),
+            Work::HalfUsed => load(0.93, 0.05, 0.8, 61_020.0),
+            Work::OutOfMemory => {
+                let grown = age_ms as f64 / self.span.length_ms() as f64;
+                load(0.3, 0.05, 0.7, ((USABLE_MIB - CROWDED_TRIAL_MIB) * (0.4 + 0.6 * grown)).round())
+            }
+            Work::Trial if CROWDED_TRIAL.during(at).is_some() => load(0.62, 0.08, 0.7, CROWDED_TRIAL_MIB),
             Work::Trial => {
                 let size = chance(minute_of_day(self.span.start), 2);
                 let between_epochs = age_ms % (12 * MINUTE_MS) >= 11 * MINUTE_MS;
@@ -160,7 +196,7 @@ impl Job {
         };
         // Every job first loads its weights.
         let loaded = age_ms as f64 / (90 * SECOND_MS) as f64;
-        if loaded < 1.0 { load(0.08, 0.06, 0.2, (520.0 + (full.memory_mib - 520.0) * loaded).round()) } else { full }
+        if loaded < 1.0 { load(0.02, 0.02, 0.2, (520.0 + (full.memory_mib - 520.0) * loaded).round()) } else { full }
     }
 
     pub fn process(self) -> Process {
@@ -177,7 +213,7 @@ impl Job {
             script: Some(script.into()),
             ..Process::default()
         };
-        let in_slurm = |process| Process { slurm_job: Some((10_000 + started / 5 % 90_000).to_string()), ..process };
+        let in_slurm = |process| Process { slurm_job: Some(slurm_id(self.span.start)), ..process };
         let in_pod = |namespace: &str, deployment: &str, process| Process {
             container_id: Some(hex(3, 64)),
             pod_uid: Some([hex(4, 8), hex(5, 4), hex(6, 4), hex(7, 4), hex(8, 12)].join("-")),
@@ -185,7 +221,14 @@ impl Job {
             namespace: Some(namespace.into()),
             ..process
         };
+        let in_run =
+            |label: &str, process| Process { run: Some(label.into()), run_id: Some(started.to_string()), ..process };
         match self.work {
+            Work::Batch32 => in_run("bs32", process("vision", "python", "train.py")),
+            Work::Batch64 => in_run("bs64", process("vision", "python", "train.py")),
+            Work::OutOfMemory => in_run("finetune", process("nlp", "python", "finetune.py")),
+            Work::Starved => in_slurm(process("research", "python", "train_audio.py")),
+            Work::HalfUsed => in_slurm(process("research", "python", "distill.py")),
             Work::Pretraining => in_slurm(process("nlp", "python", "pretrain.py")),
             Work::ChatServer => in_pod("serving", "chat-7b9f6d", process("serving", "python3", "chat_server.py")),
             Work::LeakingServer => in_pod("search", "embedder-5c84d7", process("search", "python3", "embed_server.py")),

@@ -1,6 +1,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpulore_model::{ManualClock, Samples, throttle};
+use gpulore_model::{JobEnd, ManualClock, Samples, throttle};
 
 use super::*;
 
@@ -18,7 +18,7 @@ fn backfill(recorded_until: Option<Timestamp>, now: Timestamp) -> Vec<Record> {
 
 /// One GPU's samples that hold `metric`, each with its value.
 fn series(records: &[Record], gpu: usize, metric: Metric) -> Vec<(&Samples, i64)> {
-    let uuid = node::info(gpu).uuid.unwrap();
+    let uuid = node::uuid(gpu);
     let samples =
         records.iter().filter_map(|record| if let Record::Samples(samples) = record { Some(samples) } else { None });
     let own = samples.filter(|samples| *samples.gpu.id == uuid);
@@ -136,4 +136,33 @@ fn a_demo_that_runs_for_long_has_its_gap_too() {
         events(&records).map(|event| (event.at, event.ended_at)).collect::<Vec<_>>(),
         [(outage.start, Some(outage.end))]
     );
+}
+
+#[test]
+fn a_job_that_ends_while_the_demo_is_stopped_gets_its_last_account() {
+    let records = backfill(Some(MIDNIGHT + 9 * HOUR_MS), MIDNIGHT + 9 * HOUR_MS + 13 * MINUTE_MS);
+    let accounts = records.iter().filter_map(|record| if let Record::Job(job) = record { Some(job) } else { None });
+    let ended: Vec<_> = accounts.filter_map(|job| job.program.as_deref().zip(job.end)).collect();
+    let expected = [
+        ("python train_audio.py", JobEnd::Gone),
+        ("python distill.py", JobEnd::Gone),
+        ("python train.py", JobEnd::Exited { code: 0 }),
+    ];
+    assert_eq!(ended, expected);
+}
+
+#[test]
+fn a_gpu_is_allocated_to_one_job_at_a_time_and_every_scheduled_process_has_its_allocation() {
+    let mut node = Node::new();
+    for at in (0..24 * 60).step_by(5).map(|minute| MIDNIGHT + minute * MINUTE_MS + 1) {
+        let all: Vec<_> = scheduler::allocations(Window::new(at, at + 1), Timestamp::EPOCH).collect();
+        for gpu in 0..GPU_COUNT {
+            let own: Vec<_> = all.iter().filter(|allocation| allocation.has_gpu(&node::uuid(gpu))).collect();
+            assert!(own.len() <= 1, "GPU {gpu} at {at}");
+            for row in node.processes(gpu, at) {
+                let is_scheduled = row.process.slurm_job.is_some() || row.process.pod.is_some();
+                assert_eq!(own.iter().any(|allocation| allocation.has_process(&row.process)), is_scheduled);
+            }
+        }
+    }
 }

@@ -26,7 +26,7 @@ fn the_demo_tells_its_story_without_a_driver_and_stays_out_of_real_history() {
         found.remove(&(2, "straggler"));
         assert_eq!(
             Vec::from_iter(found),
-            [(2, "thermal_throttle"), (5, "memory_leak"), (6, "idle_holder"), (7, "xid")]
+            [(2, "thermal_throttle"), (5, "memory_leak"), (6, "idle_holder"), (7, "likely_oom"), (7, "xid")]
         );
     }
     assert!(node.ask("events?window=24h&kinds=gap")["count"].as_u64().unwrap() > 0);
