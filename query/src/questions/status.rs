@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bytesize::ByteSize;
-use gpulore_model::{Extent, Metric, PresentQuery, SourceHealth, SubjectKind, Timestamp};
+use gpulore_model::{Extent, Metric, MetricKind, PresentQuery, SourceHealth, SubjectKind, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -50,6 +50,9 @@ pub struct MetricRow {
     /// It is the machine's own, not a GPU's.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub of_host: bool,
+    /// It only grows, so its rate is what matters.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_counter: bool,
 }
 
 impl Question for Status {
@@ -96,6 +99,7 @@ impl Question for Status {
                 unit: info.unit.into(),
                 description: info.description.into(),
                 of_host: info.subject == SubjectKind::Host,
+                is_counter: info.kind == MetricKind::Counter,
             }
         };
         Ok(Answer {
