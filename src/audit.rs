@@ -30,7 +30,7 @@ pub enum Audit {
 impl Audit {
     pub fn new(settings: &Settings, role: Role) -> anyhow::Result<Self> {
         let Some(path) = &settings.access.audit_log else {
-            return Ok(if role.stays() { Self::Stderr } else { Self::Nowhere });
+            return Ok(if role.stays() && role != Role::Quiet { Self::Stderr } else { Self::Nowhere });
         };
         AuditFile::open(path).map(Self::File).with_context(|| format!("cannot write --audit-log {}", path.display()))
     }

@@ -14,6 +14,7 @@ mod place;
 mod recorder;
 #[cfg(test)]
 mod reference;
+mod session;
 mod settings;
 mod system;
 

@@ -34,7 +34,7 @@ pub fn store_options(settings: &Settings, role: Role) -> Options {
     options.summary_retention_ms = recording.summary_retention_ms;
     options.max_bytes = recording.max_bytes;
     options.mode = match role {
-        Role::Serve | Role::Mcp => Mode::Record,
+        Role::Serve | Role::Mcp | Role::Quiet => Mode::Record,
         Role::Change => Mode::Amend,
         // The demo catches up with the present before it answers.
         Role::OneCommand if !settings.source.demo => Mode::Read,
@@ -90,7 +90,7 @@ impl Recorder {
         engine.simulated = settings.source.demo;
         engine.recording = match role {
             Role::Serve => Recording::Service { interval_ms: recording.interval_ms },
-            Role::Mcp => Recording::Session { interval_ms: recording.interval_ms },
+            Role::Mcp | Role::Quiet => Recording::Session { interval_ms: recording.interval_ms },
             Role::OneCommand | Role::Change | Role::HealthCheck => Recording::Off,
         };
         let source = start_source(settings, role, &store, &mut engine)?;

@@ -203,6 +203,8 @@ fn address(text: &str) -> Result<SocketAddr, String> {
 pub enum Role {
     Serve,
     Mcp,
+    /// Records as `Mcp` does, for a command whose stderr is no log.
+    Quiet,
     /// Records nothing, and changes nothing.
     OneCommand,
     /// One command that changes the store, such as an import.
@@ -213,7 +215,7 @@ pub enum Role {
 
 impl Role {
     pub fn stays(self) -> bool {
-        matches!(self, Self::Serve | Self::Mcp)
+        matches!(self, Self::Serve | Self::Mcp | Self::Quiet)
     }
 
     pub fn records(self) -> bool {

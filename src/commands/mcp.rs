@@ -1,31 +1,18 @@
-//! `gpulore mcp`: a client of the store's owner, or the owner itself while there is no other.
-//!
-//! A thread looks for the owner from the start, and goes on looking. It takes a vacant store, and gives it up to a
-//! `serve`. Each call goes to whoever has the store then, and waits while the store is changing hands.
+//! `gpulore mcp`: speaks MCP on stdin and stdout for a [`Session`], until its client leaves.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::anyhow;
-use gpulore_query::{Answerer, Call, Entry, Error, ErrorKind, Tools};
-use parking_lot::Mutex;
-use tokio::runtime::Handle;
+use gpulore_query::{Answerer, Error};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::common::{start_runtime, stop_requested};
-use crate::audit::Audit;
-use crate::owner::{self, Owner, PATIENCE, RETRY, Remote};
-use crate::place::Place;
 use crate::recorder::{Recorder, Role};
+use crate::session::Session;
 use crate::settings::Settings;
 
-/// How soon a vacant store, a waiting `serve` or a dead parent is noticed.
+/// How soon a dead parent is noticed.
 const WATCH_EVERY: Duration = Duration::from_millis(250);
-/// Some clients allow 1.5 s for the whole handshake.
-const HANDSHAKE_WAIT: Duration = Duration::from_millis(700);
-/// Long enough for a `serve` to restart.
-const RECONNECT_FOR: Duration = Duration::from_secs(5);
 
 pub fn run(settings: Settings) -> anyhow::Result<()> {
     if settings.source.url.is_none() {
@@ -40,7 +27,7 @@ pub fn run(settings: Settings) -> anyhow::Result<()> {
     let answerer: Arc<dyn Answerer> = match settings.fleet.fleet_url.as_ref().filter(|_| settings.source.url.is_none())
     {
         Some(url) => Arc::new(Recorder::of_fleet(&settings, url, Role::Mcp)?),
-        None => session.insert(Session::start(settings, runtime.handle().clone())?).clone(),
+        None => session.insert(Session::start(settings, runtime.handle().clone(), Role::Mcp)?).clone(),
     };
     let orphaned = async {
         while rustix::process::getppid() == parent {
@@ -59,128 +46,4 @@ pub fn run(settings: Settings) -> anyhow::Result<()> {
         session.end();
     }
     Ok(served?)
-}
-
-struct Session {
-    settings: Settings,
-    runtime: Handle,
-    /// For calls that another process answers. It logs them too, but the agent's user may not see that log.
-    audit: Audit,
-    ownership: Mutex<Option<Owner>>,
-    /// Cleared for good once a `serve` has answered, or the session has ended.
-    may_own: AtomicBool,
-}
-
-impl Session {
-    fn start(settings: Settings, runtime: Handle) -> anyhow::Result<Arc<Self>> {
-        let audit = Audit::new(&settings, Role::OneCommand)?;
-        let may_own = settings.source.url.is_none().into();
-        let session = Arc::new(Self { settings, runtime, audit, ownership: Mutex::new(None), may_own });
-        let watching = session.clone();
-        std::thread::Builder::new().name("ownership".into()).spawn(move || watching.watch())?;
-        Ok(session)
-    }
-
-    /// Records from the start, and takes over or steps aside, whether or not the agent ever calls.
-    fn watch(&self) {
-        let mut last_error = String::new();
-        while self.may_own.load(Ordering::SeqCst) {
-            let Err(error) = self.reach().map_err(|error| format!("{error:#}")) else {
-                std::thread::sleep(WATCH_EVERY);
-                continue;
-            };
-            if error != last_error {
-                tracing::error!("{error}");
-            }
-            last_error = error;
-            std::thread::sleep(RECONNECT_FOR);
-        }
-    }
-
-    /// Whoever can answer now. `None` while the store is changing hands.
-    fn reach(&self) -> anyhow::Result<Option<Reached>> {
-        let place = Place::of(&self.settings.source);
-        let mut ownership = self.ownership.lock();
-        // That `serve` may yet fail to start, so the store is not given up for good.
-        if place.as_ref().is_ok_and(Place::has_a_serve) {
-            *ownership = None;
-        }
-        if let Some((owner, place)) = ownership.as_mut().zip(place.as_ref().ok()) {
-            owner.keep_place(&self.settings, place, &self.runtime, None);
-            return Ok(Some(Reached::Own(owner.recorder.clone())));
-        }
-        drop(ownership);
-        if let Some(remote) = self.find(RECONNECT_FOR)? {
-            return Ok(Some(Reached::Remote(Box::new(remote))));
-        }
-        let place = place?;
-        let mut ownership = self.ownership.lock();
-        if ownership.is_none()
-            && self.may_own.load(Ordering::SeqCst)
-            && !place.has_a_serve()
-            && let Some(lock) = place.try_own()?
-        {
-            *ownership = Some(Owner::take(&self.settings, &place, lock, Role::Mcp, Some(&self.runtime))?);
-        }
-        Ok(ownership.as_ref().map(|owner| Reached::Own(owner.recorder.clone())))
-    }
-
-    fn find(&self, within: Duration) -> anyhow::Result<Option<Remote>> {
-        let remote = Remote::find(&self.settings, within)?;
-        if remote.as_ref().is_some_and(|remote| remote.info.lasting) {
-            self.may_own.store(false, Ordering::SeqCst);
-        }
-        Ok(remote)
-    }
-
-    fn end(&self) {
-        self.may_own.store(false, Ordering::SeqCst);
-        *self.ownership.lock() = None;
-    }
-
-    fn nobody_answers(&self, waited: Duration) -> Option<anyhow::Error> {
-        let place = Place::of(&self.settings.source).ok()?;
-        if self.may_own.load(Ordering::SeqCst) || place.has_a_serve() {
-            (waited > PATIENCE).then(|| anyhow!(owner::silent_owner(&place)))
-        } else {
-            (waited > RECONNECT_FOR).then(|| {
-                anyhow!("`gpulore serve` has ended, or does not answer; start it again, and these tools will reconnect")
-            })
-        }
-    }
-}
-
-enum Reached {
-    Own(Arc<Recorder>),
-    Remote(Box<Remote>),
-}
-
-impl Answerer for Session {
-    fn tools(&self) -> Tools {
-        let remote = self.find(HANDSHAKE_WAIT).ok().flatten();
-        remote.map_or_else(|| self.settings.access.policy().offered(), |remote| remote.tools())
-    }
-
-    fn ask(&self, question: &'static Entry, call: &Call) -> Result<String, Error> {
-        self.settings.access.policy().require(question)?;
-        let began = Instant::now();
-        let failed = |error: anyhow::Error| Error::failed(format!("{error:#}"));
-        loop {
-            call.deadline.check()?;
-            let answer = match self.reach().map_err(failed)? {
-                Some(Reached::Own(recorder)) => Some(recorder.ask(question, call)),
-                Some(Reached::Remote(remote)) => {
-                    Some(self.audit.question(question, call, || remote.ask(question, call)))
-                }
-                None => None,
-            };
-            // An owner that left in the middle of the call has a successor, and no question changes anything.
-            match answer {
-                Some(Err(error)) if error.kind == ErrorKind::Unreachable && began.elapsed() < RECONNECT_FOR => {}
-                Some(answer) => return answer,
-                None => self.nobody_answers(began.elapsed()).map_or(Ok(()), |error| Err(failed(error)))?,
-            }
-            std::thread::sleep(RETRY);
-        }
-    }
 }
