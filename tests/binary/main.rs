@@ -15,6 +15,7 @@ mod events;
 mod formats;
 mod health_check;
 mod import;
+mod manual;
 mod mcp_clients;
 mod mig;
 mod owners;

@@ -21,7 +21,7 @@ typedef struct {
 } Offsets;
 
 static const volatile Offsets *offsets;
-static int64_t speed = 1, began_ns;
+static int64_t speed = 1, began_ns, frozen_ms;
 static int (*real_clock_gettime)(clockid_t, struct timespec *);
 static long (*real_syscall)(long, ...);
 static int (*real_clock_nanosleep)(clockid_t, int, const struct timespec *, struct timespec *);
@@ -41,8 +41,9 @@ __attribute__((constructor)) static void set_up(void) {
     real_clock_nanosleep = dlsym(RTLD_NEXT, "clock_nanosleep");
     real_syscall = dlsym(RTLD_NEXT, "syscall");
     began_ns = real_ns(CLOCK_MONOTONIC);
-    const char *factor = getenv("SHIM_SPEED"), *path = getenv("SHIM_CLOCKS");
+    const char *factor = getenv("SHIM_SPEED"), *path = getenv("SHIM_CLOCKS"), *now = getenv("SHIM_NOW");
     if (factor) speed = atoi(factor);
+    if (now) frozen_ms = atoll(now);
     int file = path ? open(path, O_RDONLY | O_CLOEXEC) : -1;
     if (file < 0) return;
     offsets = mmap(NULL, sizeof *offsets, PROT_READ, MAP_SHARED, file, 0);
@@ -50,6 +51,7 @@ __attribute__((constructor)) static void set_up(void) {
 }
 
 static int64_t shifted_ns(clockid_t clock) {
+    if (frozen_ms && clock == CLOCK_REALTIME) return frozen_ms * 1000000;
     int64_t now = real_ns(clock);
     if (clock != CLOCK_REALTIME && clock != CLOCK_MONOTONIC && clock != CLOCK_BOOTTIME) return now;
     now += (real_ns(CLOCK_MONOTONIC) - began_ns) * (speed - 1);
