@@ -2,7 +2,7 @@
 //!
 //! A request passes through `listen` (its connection, which `connections` keeps count of), `guard` (who may call),
 //! `body` (how much it may send) and `queue` (when it runs). `routes` and `control` then hand it to the [`Service`].
-//! No caller can fill any of these for the others: docs/reference/security.md lists each limit.
+//! No caller can fill any of these for the others: docs/reference/limits.md lists each limit.
 
 mod body;
 mod client;

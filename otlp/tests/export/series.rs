@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 
-use gpulore_model::exported::{INSTRUMENTS, Instrument};
 use gpulore_model::{
     Access, Clock, Event, EventKind, GpuInfo, GpuKey, GpuStatus, Metric, MigInfo, Record, Severity, Sink,
 };
@@ -194,14 +193,4 @@ fn every_simulated_point_says_so() {
     node.simulated = true;
     let sent = export(&node).accepted();
     assert!(!sent.is_empty() && sent.iter().all(|point| point.attributes["simulated"] == "true"));
-}
-
-#[test]
-fn the_docs_list_every_exported_name() {
-    let docs = include_str!("../../../docs/reference/export.md");
-    let of_metrics = Metric::ALL.iter().flat_map(|&metric| [Some(Instrument::of(metric)), Instrument::max_of(metric)]);
-    for instrument in of_metrics.flatten().chain(INSTRUMENTS.iter().copied()) {
-        let row = format!("`{}` | `{}", instrument.name, instrument.prometheus_name());
-        assert!(docs.contains(&row), "{row}");
-    }
 }

@@ -1,6 +1,7 @@
 //! Keeps the manual true: its commands are run, and its links are followed. CONTRIBUTING.md says how to write a page.
 
 mod links;
+mod messages;
 mod page;
 mod shell;
 
