@@ -14,6 +14,7 @@ use gpulore_model::time::{DAY_MS, HOUR_MS, SECOND_MS, parse_stamp};
 use gpulore_query::{Arguments, Entry, export_schema, registry};
 use serde_json::{Map, Value};
 
+use crate::commands::RunArguments;
 use crate::implied_command::with_implied_command;
 use crate::settings::{FLEET, NetworkSettings, RECORDING, Settings, duration};
 
@@ -28,6 +29,7 @@ Every setting is also a variable: --data-dir is GPULORE_DATA_DIR.";
 /// What the command line asks for.
 pub enum Invocation {
     Task(Box<Settings>, Task),
+    Run(Box<Settings>, RunArguments),
     Completions(clap_complete::Shell),
 }
 
@@ -92,6 +94,13 @@ pub enum Recorder {
     Serve(NetworkSettings),
     /// Speak MCP on stdin and stdout, and record unless something else does
     Mcp,
+}
+
+// It is no task, since it must begin before any thread or log does.
+#[derive(Subcommand)]
+enum Wrapper {
+    /// Run a command, and report on its use of the GPUs when it ends
+    Run(RunArguments),
 }
 
 #[derive(Subcommand)]
@@ -258,7 +267,8 @@ impl FromArgMatches for ExportArguments {
 }
 
 pub fn command() -> Command {
-    let tasks = Task::augment_subcommands(Command::new("gpulore")).mut_subcommands(with_settings);
+    let tasks =
+        Wrapper::augment_subcommands(Task::augment_subcommands(Command::new("gpulore"))).mut_subcommands(with_settings);
     let version = Arg::new("version").short('v').short_alias('V').long("version").action(ArgAction::Version);
     WithoutSettings::augment_subcommands(tasks)
         .about("A flight recorder for NVIDIA GPUs")
@@ -344,6 +354,12 @@ fn invocation(matches: &ArgMatches) -> Result<Invocation, clap::Error> {
         && Task::has_subcommand(name)
     {
         return Ok(Invocation::Task(Box::new(Settings::from_arg_matches(own)?), Task::from_arg_matches(matches)?));
+    }
+    if let Some((name, own)) = matches.subcommand()
+        && Wrapper::has_subcommand(name)
+    {
+        let Wrapper::Run(arguments) = Wrapper::from_arg_matches(matches)?;
+        return Ok(Invocation::Run(Box::new(Settings::from_arg_matches(own)?), arguments));
     }
     let WithoutSettings::Completions { shell } = WithoutSettings::from_arg_matches(matches)?;
     Ok(Invocation::Completions(shell))

@@ -26,6 +26,7 @@ const FAILED: i32 = 1;
 const WRONG_USAGE: i32 = 2;
 
 fn main() {
+    commands::witness::serve_if_called();
     system::bound_heaps();
     let invocation = cli::parse();
     #[expect(

@@ -8,15 +8,17 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use gpulore_api::{Controller, Operation, Service};
-use gpulore_collector::Collector;
+use gpulore_collector::{AllocationSettings, Collector};
 use gpulore_demo::Demo;
 use gpulore_fleet::{Fleet, FleetSettings};
 use gpulore_model::text::quoted;
-use gpulore_model::{Access, Deadline, Gpu, Health, Hints, History, Live, ReadError, Snapshot, SystemClock};
+use gpulore_model::{
+    Access, Allocations, Deadline, Gpu, Health, Hints, History, Live, Process, ReadError, Snapshot, SystemClock, Vitals,
+};
 use gpulore_otlp::{Exporter, Exposition, Sources};
 use gpulore_query::{Answerer, Call, Engine, Entry, Error, ErrorKind, Evaluator, Recording, Tools};
 use gpulore_store::{Loss, Mode, Options, Store};
-use parking_lot::{Mutex, RwLock};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use crate::audit::Audit;
 use crate::evaluation::Evaluation;
@@ -213,6 +215,29 @@ impl Recorder {
         }
     }
 
+    /// For a process that is about to exit.
+    pub fn hurry(&self) {
+        if let Source::Gpus(collector) = &self.source {
+            collector.hurry();
+        }
+    }
+
+    /// Gives the name that finds the run.
+    fn claim_run(&self, call: &Call, claim: &str) -> Result<String, Error> {
+        let _open = self.stay_open()?;
+        let Source::Gpus(collector) = &self.source else { return Err(Error::failed("nothing here records real GPUs")) };
+        let (pid, uid) =
+            call.pid.zip(call.uid).ok_or_else(|| Error::failed("the recorder cannot tell who is calling"))?;
+        let claim = serde_json::from_str(claim).map_err(Error::bad_argument)?;
+        let job = collector.claim_run(pid, uid, claim).map_err(Error::failed)?;
+        Ok(format!("{job}@{}", job.instance))
+    }
+
+    fn stay_open(&self) -> Result<RwLockReadGuard<'_, bool>, Error> {
+        let is_open = Some(self.is_open.read()).filter(|is_open| **is_open);
+        is_open.ok_or_else(|| Error::new(ErrorKind::Unreachable, "gpulore is shutting down; ask again"))
+    }
+
     fn forget(&self, store: &Store, uuid: &str, only_links: bool) -> Result<(), Error> {
         let inventory = inventory(self.engine.visible_history().as_ref())?;
         let known =
@@ -266,11 +291,21 @@ fn start_source(settings: &Settings, role: Role, store: &Arc<Store>, engine: &mu
         pod_log_dir: recording.pod_log_dir.clone(),
         access: engine.policy.access.clone(),
     };
+    let allocations = AllocationSettings {
+        dir: recording.allocation_dir.clone(),
+        max_age_ms: recording.allocation_max_age_ms,
+        pod_resources_socket: recording.pod_resources_socket.clone(),
+    };
     if !role.records() {
-        engine.live = Arc::new(OnDemand(LazyLock::new(move || Collector::read_once(collector_settings, known, clock))));
+        engine.live = Arc::new(OnDemand(LazyLock::new(move || {
+            let collector = Collector::read_once(collector_settings, known, clock);
+            collector.watch_allocations(allocations);
+            collector
+        })));
         return Ok(Source::None);
     }
     let collector = Collector::start(collector_settings, known, store.clone(), store.clone(), clock);
+    collector.watch_allocations(allocations);
     engine.live = collector.clone();
     engine.health.push(collector.clone());
     Ok(Source::Gpus(collector))
@@ -283,6 +318,14 @@ impl<F: FnOnce() -> Arc<Collector> + Send> Live for OnDemand<F> {
     fn snapshot(&self) -> Result<Snapshot, ReadError> {
         self.0.snapshot()
     }
+
+    fn vitals(&self, process: &Process) -> Vitals {
+        self.0.vitals(process)
+    }
+
+    fn allocations(&self) -> Allocations {
+        self.0.allocations()
+    }
 }
 
 impl Answerer for Recorder {
@@ -291,10 +334,7 @@ impl Answerer for Recorder {
     }
 
     fn ask(&self, question: &'static Entry, call: &Call) -> Result<String, Error> {
-        let is_open = self.is_open.read();
-        if !*is_open {
-            return Err(Error::new(ErrorKind::Unreachable, "gpulore is shutting down; ask again"));
-        }
+        let _open = self.stay_open()?;
         self.audit.question(question, call, || self.engine.ask(question, call))
     }
 }
@@ -346,6 +386,9 @@ impl Controller for Recorder {
             Operation::Resume => {
                 *self.paused_until.lock() = None;
                 self.collector().map(Collector::resume)
+            }
+            Operation::Run => {
+                output.write_all(self.claim_run(call, argument("claim"))?.as_bytes()).map_err(Error::failed)
             }
             Operation::Forget => self.forget(store, argument("uuid"), argument("links") == "true"),
         })

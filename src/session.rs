@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
+use gpulore_api::{Controller, Operation};
 use gpulore_query::{Answerer, Call, Entry, Error, ErrorKind, Tools};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -34,6 +35,7 @@ pub struct Session {
     ownership: Mutex<Option<Owner>>,
     /// Cleared for good once a `serve` has answered, or the session has ended.
     may_own: AtomicBool,
+    is_hurried: AtomicBool,
 }
 
 impl Session {
@@ -41,7 +43,15 @@ impl Session {
     pub fn start(settings: Settings, runtime: Handle, role: Role) -> anyhow::Result<Arc<Self>> {
         let audit = Audit::new(&settings, Role::OneCommand)?;
         let may_own = settings.source.url.is_none().into();
-        let session = Arc::new(Self { settings, role, runtime, audit, ownership: Mutex::new(None), may_own });
+        let session = Arc::new(Self {
+            settings,
+            role,
+            runtime,
+            audit,
+            ownership: Mutex::new(None),
+            may_own,
+            is_hurried: false.into(),
+        });
         let watching = session.clone();
         std::thread::Builder::new().name("ownership".into()).spawn(move || watching.watch())?;
         Ok(session)
@@ -104,14 +114,35 @@ impl Session {
         *self.ownership.lock() = None;
     }
 
+    /// For a session that is about to end: its own recorder, now or later, no longer waits for the driver.
+    pub fn hurry(&self) {
+        self.is_hurried.store(true, Ordering::SeqCst);
+    }
+
+    /// The reply to an operation that takes no input, and may be repeated.
+    pub fn perform(&self, operation: Operation, call: &Call) -> Result<Vec<u8>, Error> {
+        self.deliver(call, |owner| {
+            let controller: &dyn Controller = match &owner {
+                Reached::Own(recorder) => recorder.as_ref(),
+                Reached::Remote(remote) => remote.as_ref(),
+            };
+            let mut reply = Vec::new();
+            controller.perform(operation, call, Box::new(std::io::empty()), &mut reply).map(|()| reply)
+        })
+    }
+
     /// Gives `call` to whoever has the store. It must do no harm when it is made twice.
     fn deliver<T>(&self, call: &Call, to: impl Fn(Reached) -> Result<T, Error>) -> Result<T, Error> {
         let began = Instant::now();
         let failed = |error: anyhow::Error| Error::failed(format!("{error:#}"));
         loop {
             call.deadline.check()?;
+            let owner = self.reach().map_err(failed)?;
+            if let Some(Reached::Own(recorder)) = owner.as_ref().filter(|_| self.is_hurried.load(Ordering::SeqCst)) {
+                recorder.hurry();
+            }
             // An owner that left in the middle of the call has a successor.
-            match self.reach().map_err(failed)?.map(&to) {
+            match owner.map(&to) {
                 Some(Err(error)) if error.kind == ErrorKind::Unreachable && began.elapsed() < RECONNECT_FOR => {}
                 Some(answer) => return answer,
                 None => self.nobody_answers(began.elapsed()).map_or(Ok(()), |error| Err(failed(error)))?,

@@ -97,6 +97,15 @@ pub struct RecordingSettings {
     /// Where the names of pods are read
     #[arg(long, value_name = "DIR", default_value = "/var/log/pods")]
     pub pod_log_dir: PathBuf,
+    /// Where Slurm's prolog lists allocations: a file for each GPU, with `JOBID [UID [ACCOUNT]]` for each job
+    #[arg(long, value_name = "DIR")]
+    pub allocation_dir: Option<PathBuf>,
+    /// A line there that is older counts only while its job has a process on a GPU. Give it more than the longest job
+    #[arg(long = "allocation-max-age", value_name = "DURATION", default_value = "14d", value_parser = duration(SECOND_MS, i64::MAX))]
+    pub allocation_max_age_ms: i64,
+    /// The kubelet's socket for allocations, usually /var/lib/kubelet/pod-resources/kubelet.sock
+    #[arg(long, value_name = "PATH")]
+    pub pod_resources_socket: Option<PathBuf>,
     /// The time that one exported point stands for. With --fleet-url, the step that the nodes use
     #[arg(long = "otlp-step", value_name = "DURATION", default_value = "15s", value_parser = duration(SECOND_MS, HOUR_MS))]
     pub otlp_step_ms: i64,

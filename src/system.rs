@@ -1,6 +1,8 @@
 //! The settings of the whole process that only the C library can change.
 #![allow(unsafe_code)]
 
+pub mod process;
+
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;

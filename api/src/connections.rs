@@ -44,6 +44,8 @@ struct ConnectionState {
 #[derive(Clone)]
 pub(crate) struct Connection {
     pub peer: Peer,
+    /// On the socket, if it is in this process's PID namespace or below it.
+    pub pid: Option<u32>,
     pub closed: CancellationToken,
     table: Arc<Mutex<Table>>,
     id: u64,
@@ -82,7 +84,7 @@ impl Connections {
             closed: closed.clone(),
         };
         table.open.insert(id, entry);
-        Some(Connection { peer, closed, table: self.0.clone(), id })
+        Some(Connection { peer, pid: None, closed, table: self.0.clone(), id })
     }
 
     pub fn free_a_descriptor(&self) {

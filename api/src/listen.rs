@@ -78,7 +78,7 @@ pub(crate) fn on_tcp(listener: std::net::TcpListener, router: Router, tls: Optio
             let _ = stream.set_nodelay(true);
             let mut stream = TimeoutStream::new(stream);
             stream.set_write_timeout(Some(SLOW_CLIENT));
-            Ok((Box::pin(stream), Peer::Address(address.ip().to_canonical())))
+            Ok((Box::pin(stream), Peer::Address(address.ip().to_canonical()), None))
         }
     }))
 }
@@ -99,7 +99,7 @@ pub(crate) fn on_socket(
                 uid if uid == 0 || uid == owner_uid => Peer::Operator { pid: credentials.pid().unwrap_or(0), uid },
                 uid => Peer::User { uid },
             };
-            Ok((stream, peer))
+            Ok((stream, peer, credentials.pid().map(i32::unsigned_abs).filter(|&pid| pid > 0)))
         }
     }))
 }
@@ -119,7 +119,7 @@ fn accept_all<S: Stream, Accepting>(
     accept: impl Fn() -> Accepting + Send + 'static,
 ) -> Listening
 where
-    Accepting: Future<Output = io::Result<(S, Peer)>> + Send,
+    Accepting: Future<Output = io::Result<(S, Peer, Option<u32>)>> + Send,
 {
     let tls = tls.map(|tls| tls.0);
     let mut accepting = JoinSet::new();
@@ -130,8 +130,9 @@ where
             let accepted = accept().await;
             while tasks.try_join_next().is_some() {}
             match accepted {
-                Ok((stream, peer)) => {
-                    if let Some(connection) = connections.admit(peer) {
+                Ok((stream, peer, pid)) => {
+                    if let Some(mut connection) = connections.admit(peer) {
+                        connection.pid = pid;
                         tasks.spawn(serve(stream, connection, router.clone(), tls.clone()));
                     }
                     // In a flood, a connection must get to read its request before it is the oldest.

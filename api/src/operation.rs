@@ -14,11 +14,22 @@ pub enum Operation {
     Resume,
     Forget,
     Repair,
+    /// Labels the caller's own processes as a `gpulore run`, or ends that.
+    Run,
 }
 
 impl Operation {
-    pub(crate) const ALL: [Self; 8] =
-        [Self::Export, Self::Check, Self::Import, Self::Backup, Self::Pause, Self::Resume, Self::Forget, Self::Repair];
+    pub(crate) const ALL: [Self; 9] = [
+        Self::Export,
+        Self::Check,
+        Self::Import,
+        Self::Backup,
+        Self::Pause,
+        Self::Resume,
+        Self::Forget,
+        Self::Repair,
+        Self::Run,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -30,6 +41,7 @@ impl Operation {
             Self::Resume => "resume",
             Self::Forget => "forget",
             Self::Repair => "repair",
+            Self::Run => "run",
         }
     }
 
@@ -39,7 +51,7 @@ impl Operation {
 
     /// A backup counts too, since it holds all that `--gpus` and `--no-processes` hide.
     pub(crate) fn is_privileged(self) -> bool {
-        !matches!(self, Self::Export | Self::Check)
+        !matches!(self, Self::Export | Self::Check | Self::Run)
     }
 }
 

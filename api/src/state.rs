@@ -28,6 +28,8 @@ pub(crate) struct ServerState {
     imports: Queue,
     backups: Queue,
     repairs: Queue,
+    /// A sweep's runs begin and end together.
+    runs: Queue,
     /// The operations that are done at once.
     commands: Queue,
 }
@@ -52,6 +54,7 @@ impl ServerState {
             imports: operations(2),
             backups: operations(2),
             repairs: operations(2),
+            runs: calls(8, 512),
             commands: operations(2),
         }
     }
@@ -75,6 +78,7 @@ impl ServerState {
             Operation::Import => &self.imports,
             Operation::Backup => &self.backups,
             Operation::Repair => &self.repairs,
+            Operation::Run => &self.runs,
             _ => &self.commands,
         }
     }

@@ -93,7 +93,9 @@ pub(crate) fn call_of(request: &Parts, body: &[u8], deadline: Deadline) -> Resul
     call.access = Access { gpus, hide_processes: header(NO_PROCESSES).is_some() };
     call.local_zone = header(LOCAL_ZONE).map(Into::into);
     call.calendar = header(CALENDAR).map(|text| text.parse()).transpose().map_err(Error::bad_argument)?;
-    call.uid = request.extensions.get::<Connection>().and_then(|connection| connection.peer.uid());
+    let connection = request.extensions.get::<Connection>();
+    call.uid = connection.and_then(|connection| connection.peer.uid());
+    call.pid = connection.and_then(|connection| connection.pid);
     call.deadline = deadline;
     Ok(call)
 }

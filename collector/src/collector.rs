@@ -5,11 +5,17 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use gpulore_model::time::SECOND_MS;
-use gpulore_model::{Clock, DriverState, Gpu, GpuKey, Health, Live, Memos, ReadError, Sink, Snapshot, SourceHealth};
+use gpulore_model::{
+    Allocations, Clock, DriverState, Gpu, GpuKey, Health, JobEnd, JobKey, Live, LiveGpu, Memos, Metric, Process,
+    ReadError, Sink, Snapshot, SourceHealth, Vitals,
+};
+use parking_lot::Mutex;
 
+use crate::allocations::{AllocationSettings, Schedulers};
 use crate::context::Context;
 use crate::events::accept_links;
 use crate::host::Host;
+use crate::jobs::{Accounts, RunClaim};
 use crate::kernel_log::KernelLog;
 use crate::nvml::NvmlDriver;
 use crate::outlet::Outlet;
@@ -23,6 +29,14 @@ use crate::watchdog::Watchdog;
 const PAUSE_WAIT: Duration = Duration::from_secs(5);
 /// How long stopping waits for a thread that may be stuck.
 const STOP_WAIT: Duration = Duration::from_secs(1);
+const HURRIED_STOP_WAIT: Duration = Duration::from_millis(100);
+/// How long the end of a run waits to be recorded.
+const ACCOUNT_WAIT: Duration = Duration::from_secs(2);
+/// And before that, for the kernel log's last lines.
+const KERNEL_LOG_WAIT: Duration = Duration::from_millis(50);
+/// And for the next process list, if it has failed on a GPU that is this full.
+const LIST_WAIT: Duration = Duration::from_millis(1500);
+const NEARLY_FULL_SHARE: f64 = 0.95;
 /// How long the first answer waits for the other sources, once the GPUs have been read.
 const FIRST_POLL_WAIT: Duration = Duration::from_secs(2);
 
@@ -31,9 +45,15 @@ pub struct Collector {
     context: Arc<Context>,
     tracker: Arc<Tracker>,
     resolver: Arc<Resolver>,
-    sources: Vec<Arc<Polled>>,
+    kernel_log: Arc<Polled>,
+    host: Arc<Polled>,
+    /// `None` where processes are hidden, or nothing is recorded.
+    accounts: Option<Arc<Polled>>,
+    schedulers: OnceLock<Arc<Polled>>,
+    allocations: Arc<Mutex<Allocations>>,
     watchdog: Arc<Polled>,
     first_polls_due: OnceLock<Instant>,
+    is_hurried: AtomicBool,
     is_stopped: AtomicBool,
 }
 
@@ -59,25 +79,89 @@ impl Collector {
 
     fn launch(mut settings: Settings, known: Vec<Gpu>, outlet: Outlet, clock: Arc<dyn Clock>) -> Arc<Self> {
         settings.interval_ms = settings.interval_ms.max(1);
+        let keeps_accounts = outlet.is_open() && !settings.access.hide_processes;
         let context = Arc::new(Context::new(settings, outlet, clock));
         let tracker = Arc::new(Tracker::new(context.clone(), known));
         let resolver = Arc::new(Resolver::new(context.clone()));
         // First, since it accounts for the time since the last collector stopped.
         let watchdog = Polled::start(Watchdog::new(context.clone(), tracker.clone()));
         poll::start(NvmlDriver::new(context.clone()), context.clone(), tracker.clone(), resolver.clone());
-        let sources = vec![
-            Polled::start(KernelLog::new(context.clone(), tracker.clone())),
-            Polled::start(Host::new(context.clone())),
-        ];
         Arc::new(Self {
+            kernel_log: Polled::start(KernelLog::new(context.clone(), tracker.clone())),
+            host: Polled::start(Host::new(context.clone())),
+            accounts: keeps_accounts.then(|| Polled::start(Accounts::new(context.clone(), tracker.clone()))),
+            schedulers: OnceLock::new(),
+            allocations: Arc::default(),
             context,
             tracker,
             resolver,
-            sources,
             watchdog,
             first_polls_due: OnceLock::new(),
+            is_hurried: AtomicBool::new(false),
             is_stopped: AtomicBool::new(false),
         })
+    }
+
+    /// Begins to read allocations from the sources that `settings` name, if they name any. Only the first call counts.
+    pub fn watch_allocations(&self, settings: AllocationSettings) {
+        if settings.names_a_source() && !self.context.settings.access.hide_processes {
+            self.schedulers.get_or_init(|| {
+                let Self { context, tracker, resolver, allocations, .. } = self;
+                Polled::start(Schedulers::new(
+                    settings,
+                    context.clone(),
+                    tracker.clone(),
+                    resolver.clone(),
+                    allocations.clone(),
+                ))
+            });
+        }
+    }
+
+    /// Labels the descendants of the parent of `pid`, or ends that run. `pid` and `uid` are the caller's, as the kernel
+    /// gives them. A claim may be repeated.
+    pub fn claim_run(&self, pid: u32, uid: u32, claim: RunClaim) -> Result<JobKey, String> {
+        let accounts = self.accounts.as_ref().ok_or("jobs are switched off by --no-processes")?;
+        let has_failed = claim.end.as_ref().is_some_and(|end| end.end != JobEnd::Exited { code: 0 });
+        let user = self.resolver.user_name(uid);
+        let job =
+            self.context.runs.claim(&self.context.settings.proc_root, self.context.now(), pid, uid, user, claim)?;
+        if has_failed {
+            self.await_exit_from_full_gpus(&job);
+            self.kernel_log.poll_now(Instant::now() + KERNEL_LOG_WAIT);
+        }
+        accounts.poll_now(Instant::now() + ACCOUNT_WAIT);
+        Ok(job)
+    }
+
+    /// That a job ran out of a GPU's memory shows only in the first readings without it.
+    fn await_exit_from_full_gpus(&self, job: &JobKey) {
+        let fills = |gpu: &LiveGpu| {
+            let mib = |metric| gpu.reading.as_ref().and_then(|reading| reading.values.get(&metric).copied());
+            let taken = mib(Metric::MemoryUsed).map(|used| used + mib(Metric::MemoryReserved).unwrap_or_default());
+            taken.zip(mib(Metric::MemoryTotal)).is_some_and(|(taken, total)| taken >= NEARLY_FULL_SHARE * total)
+        };
+        let has_it = |gpu: &&LiveGpu| gpu.processes.iter().flatten().any(|row| row.process.job() == *job);
+        let gpus = || self.tracker.read(state::snapshot).unwrap_or_default().gpus;
+        if gpus().iter().filter(has_it).any(fills) {
+            let deadline = Instant::now() + LIST_WAIT;
+            while Instant::now() < deadline && gpus().iter().any(|gpu| has_it(&gpu)) {
+                std::thread::sleep(Duration::from_millis(20));
+            }
+        }
+    }
+
+    /// For a process that is about to exit: from now on, neither answers nor [`Collector::stop`] wait for the driver.
+    pub fn hurry(&self) {
+        self.is_hurried.store(true, Ordering::SeqCst);
+    }
+
+    fn is_hurried(&self) -> bool {
+        self.is_hurried.load(Ordering::SeqCst)
+    }
+
+    fn polled(&self) -> impl Iterator<Item = &Arc<Polled>> {
+        [&self.kernel_log, &self.host].into_iter().chain(&self.accounts).chain(self.schedulers.get())
     }
 
     /// Lets go of NVML for `for_ms`, and returns once it has. If it cannot, recording goes on.
@@ -111,9 +195,9 @@ impl Collector {
     pub fn stop(&self) {
         if !self.is_stopped.swap(true, Ordering::SeqCst) {
             self.tracker.update(Machine::stop);
-            self.tracker.await_release(STOP_WAIT);
+            self.tracker.await_release(if self.is_hurried() { HURRIED_STOP_WAIT } else { STOP_WAIT });
             let deadline = Instant::now() + STOP_WAIT;
-            for source in self.sources.iter().chain([&self.watchdog]) {
+            for source in self.polled().chain([&self.watchdog]) {
                 source.stop(deadline);
             }
             self.context.events.lock().close(self.context.clock.now());
@@ -126,11 +210,13 @@ impl Collector {
         *self.first_polls_due.get_or_init(|| Instant::now() + FIRST_POLL_WAIT)
     }
 
-    fn await_first_readings(&self) {
-        self.tracker.await_settled();
-        for source in &self.sources {
+    /// `false` if it is in a hurry, and they have not come.
+    fn await_first_readings(&self) -> bool {
+        let is_settled = self.tracker.await_settled_unless(|| self.is_hurried());
+        for source in self.polled().filter(|_| is_settled) {
             source.await_first_poll(self.first_polls_due());
         }
+        is_settled
     }
 }
 
@@ -142,7 +228,9 @@ impl Drop for Collector {
 
 impl Live for Collector {
     fn snapshot(&self) -> Result<Snapshot, ReadError> {
-        self.await_first_readings();
+        if !self.await_first_readings() {
+            return Err(ReadError::Unavailable(state::FIRST_READING.into()));
+        }
         self.tracker.read(state::snapshot)
     }
 
@@ -150,12 +238,21 @@ impl Live for Collector {
         self.await_first_readings();
         self.tracker.read(Machine::driver_state)
     }
+
+    fn vitals(&self, process: &Process) -> Vitals {
+        self.context.holders.vitals(process)
+    }
+
+    fn allocations(&self) -> Allocations {
+        self.await_first_readings();
+        self.allocations.lock().clone()
+    }
 }
 
 impl Health for Collector {
     fn sources(&self) -> Vec<SourceHealth> {
         let mut sources = self.tracker.read(|machine| state::sources(machine, self.context.in_host_pid_namespace));
-        sources.extend(self.sources.iter().map(|source| source.health()));
+        sources.extend(self.polled().map(|source| source.health()));
         sources.extend(self.resolver.health());
         sources
     }
@@ -163,7 +260,7 @@ impl Health for Collector {
     fn not_ready(&self) -> Option<String> {
         self.tracker.read(state::not_ready).or_else(|| {
             let now = Instant::now();
-            let waits = now < self.first_polls_due() && !self.sources.iter().all(|source| source.await_first_poll(now));
+            let waits = now < self.first_polls_due() && !self.polled().all(|source| source.await_first_poll(now));
             waits.then(|| state::FIRST_READING.into())
         })
     }

@@ -1,5 +1,7 @@
-//! What every source is given: the settings, the clocks, facts about this boot, and the ways to the store.
+//! What every source is given: the settings, the clocks, facts about this boot, the ways to the store, and what the
+//! sources tell each other.
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,7 +10,9 @@ use gpulore_model::{Clock, Timestamp};
 use parking_lot::Mutex;
 
 use crate::events::EventLog;
+use crate::jobs::Runs;
 use crate::outlet::Outlet;
+use crate::owner::Holders;
 use crate::settings::Settings;
 
 /// The kernel gives its first PID namespace a fixed number.
@@ -22,6 +26,12 @@ pub(crate) struct Context {
     pub(crate) in_host_pid_namespace: bool,
     pub(crate) outlet: Arc<Outlet>,
     pub(crate) events: Mutex<EventLog>,
+    pub(crate) holders: Holders,
+    pub(crate) runs: Runs,
+    /// The PIDs that the kernel has killed for want of memory, and when, until they are matched with jobs.
+    pub(crate) oom_kills: Mutex<Vec<(u32, Timestamp)>>,
+    /// By the id of an allocated Slurm job, its name as a task of an array.
+    pub(crate) array_tasks: Mutex<HashMap<String, String>>,
 }
 
 /// The three clocks of [`Clock`] at one moment.
@@ -37,8 +47,13 @@ impl Context {
         let boot_id = std::fs::read_to_string(settings.proc_root.join("sys/kernel/random/boot_id"));
         let namespace = std::fs::read_link(settings.proc_root.join("self/ns/pid"));
         let outlet = Arc::new(outlet);
+        let boot_id = boot_id.ok().map(|id| id.trim().to_owned());
         Self {
-            boot_id: boot_id.ok().map(|id| id.trim().into()),
+            holders: Holders::default(),
+            runs: Runs::recall(outlet.clone(), boot_id.clone()),
+            oom_kills: Mutex::default(),
+            array_tasks: Mutex::default(),
+            boot_id,
             in_host_pid_namespace: namespace.is_ok_and(|namespace| namespace == Path::new(HOST_PID_NAMESPACE)),
             events: Mutex::new(EventLog::new(outlet.clone())),
             settings,

@@ -96,8 +96,8 @@ impl Batch {
 #[derive(Default)]
 pub(crate) struct Readings {
     pub(crate) batches: Vec<Batch>,
-    /// The MIG instances.
-    pub(crate) layout: Option<Vec<(GpuKey, GpuInfo)>>,
+    /// The MIG instances, each with the id of its GPU instance.
+    pub(crate) layout: Option<Vec<(GpuKey, GpuInfo, u32)>>,
     pub(crate) listing: Option<Result<Listing, Fault>>,
     /// How many implausible values were dropped.
     pub(crate) rejected: u64,

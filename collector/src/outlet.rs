@@ -21,6 +21,10 @@ impl Outlet {
         Self(RwLock::new(Some(Store { sink, memos })))
     }
 
+    pub(crate) fn is_open(&self) -> bool {
+        self.0.read().is_some()
+    }
+
     pub(crate) fn record(&self, record: Record) {
         if let Some(store) = &*self.0.read() {
             store.sink.record(record);

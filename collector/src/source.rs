@@ -28,6 +28,9 @@ pub(crate) trait Source: Send + 'static {
 struct Progress {
     outcome: Option<Result<String, String>>,
     polling_since: Option<Instant>,
+    /// How many polls have ended, and how many should have without a rest.
+    polls: u64,
+    wanted_polls: u64,
     stopping: bool,
     finished: bool,
 }
@@ -54,8 +57,10 @@ impl Polled {
             let outcome = MutexGuard::unlocked(&mut progress, || source.poll());
             progress.outcome = Some(outcome);
             progress.polling_since = None;
+            progress.polls += 1;
             self.changed.notify_all();
-            self.changed.wait_while_for(&mut progress, |progress| !progress.stopping, S::PERIOD);
+            let rests = |progress: &mut Progress| !progress.stopping && progress.polls >= progress.wanted_polls;
+            self.changed.wait_while_for(&mut progress, rests, S::PERIOD);
         }
         MutexGuard::unlocked(&mut progress, || source.finish());
         progress.finished = true;
@@ -67,6 +72,19 @@ impl Polled {
         let mut progress = self.progress.lock();
         self.changed.wait_while_until(&mut progress, |progress| progress.outcome.is_none(), deadline);
         progress.outcome.is_some()
+    }
+
+    /// Cuts its rest short, and waits until `deadline` at most for a poll that begins after this call.
+    pub(crate) fn poll_now(&self, deadline: Instant) {
+        let mut progress = self.progress.lock();
+        let wanted = progress.polls + 1 + u64::from(progress.polling_since.is_some());
+        progress.wanted_polls = wanted;
+        self.changed.notify_all();
+        self.changed.wait_while_until(
+            &mut progress,
+            |progress| progress.polls < wanted && !progress.finished,
+            deadline,
+        );
     }
 
     /// A thread that is stuck until `deadline` is left behind.

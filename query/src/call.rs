@@ -45,8 +45,9 @@ pub struct Call {
     /// The zone in which the caller has already read its local times.
     pub local_zone: Option<String>,
     pub deadline: Deadline,
-    /// Who asks, where that is known. It only decides whose job `last` means.
+    /// Who asks, where the kernel says so. It decides whose job `last` means, and what a run may label.
     pub uid: Option<u32>,
+    pub pid: Option<u32>,
     /// Where the caller's days begin, if that may not be where this process's do.
     pub calendar: Option<Calendar>,
 }
@@ -62,6 +63,7 @@ impl Call {
             local_zone: None,
             deadline: Deadline::NEVER,
             uid,
+            pid: is_local.then(std::process::id),
             calendar: None,
         }
     }

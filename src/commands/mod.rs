@@ -7,12 +7,14 @@ mod import;
 mod maintain;
 mod mcp;
 mod repair;
+mod run;
 mod serve;
 
 use gpulore_query::Error;
 use tracing::Level;
 
 use self::common::print;
+pub use self::run::{RunArguments, witness};
 use crate::cli::{self, Invocation, Recorder, Task};
 use crate::logging;
 use crate::settings::Settings;
@@ -20,6 +22,7 @@ use crate::settings::Settings;
 /// Gives the exit status.
 pub fn run(invocation: Invocation) -> anyhow::Result<i32> {
     match invocation {
+        Invocation::Run(settings, arguments) => Ok(run::run(*settings, arguments)),
         Invocation::Task(settings, task) => run_task(*settings, task),
         Invocation::Completions(shell) => {
             let mut script = Vec::new();

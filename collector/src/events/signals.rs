@@ -77,14 +77,14 @@ impl Signals {
         }
     }
 
-    fn compare_layout(&mut self, at: Timestamp, layout: &[(GpuKey, GpuInfo)]) -> Option<Event> {
-        let now: Vec<GpuKey> = layout.iter().map(|(key, _)| key.clone()).collect();
+    fn compare_layout(&mut self, at: Timestamp, layout: &[(GpuKey, GpuInfo, u32)]) -> Option<Event> {
+        let now: Vec<GpuKey> = layout.iter().map(|(key, ..)| key.clone()).collect();
         let before = self.remembered.instances.replace(now.clone()).filter(|before| *before != now)?;
         for gone in before.into_iter().filter(|key| !now.contains(key)) {
             self.outlet.record(Record::Absent(gone));
         }
         let profile = |info: &GpuInfo| info.mig.as_ref().and_then(|mig| mig.profile.clone());
-        let profiles: Vec<_> = layout.iter().map(|(_, info)| profile(info).unwrap_or("unknown".into())).collect();
+        let profiles: Vec<_> = layout.iter().map(|(_, info, _)| profile(info).unwrap_or("unknown".into())).collect();
         let message = match profiles[..] {
             [] => "The GPU has no MIG instances any more.".into(),
             _ => format!("The MIG instances are now: {}.", profiles.join(", ")),

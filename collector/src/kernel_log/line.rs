@@ -33,6 +33,15 @@ pub(super) fn event(at: Timestamp, message: &str) -> Option<Event> {
     Some(Event { pci_bus_id: bus.map(BusAddress::bus_id), ..event })
 }
 
+/// The process that a message says was killed for want of memory, on the whole machine or within its cgroup.
+pub(super) fn oom_victim(message: &str) -> Option<u32> {
+    const CAUSES: [&str; 3] =
+        ["Out of memory: ", "Memory cgroup out of memory: ", "Out of memory (oom_kill_allocating_task): "];
+    // Kernels before 5.1 give the cause in a record of its own.
+    let deed = CAUSES.iter().find_map(|cause| message.strip_prefix(cause)).unwrap_or(message);
+    deed.strip_prefix("Killed process ")?.split([' ', ',']).next()?.parse().ok()
+}
+
 /// `PCI:0000:3b:00): 31, pid=77, name=python, Ch 00000008`
 fn gpu_error(at: Timestamp, text: &str) -> Option<(Option<BusAddress>, Event)> {
     let (bus, code, details) = numbered(text)?;
@@ -130,6 +139,19 @@ mod tests {
             assert_eq!(event.pci_bus_id.as_deref(), Some("00000000:B3:00.0"), "{text}");
         }
         assert_eq!(read("NVRM: RmInitAdapter failed! (0x30:0xffff:660)").unwrap().pci_bus_id, None);
+    }
+
+    #[test]
+    fn the_victim_of_an_oom_kill_is_found_in_each_kernels_words() {
+        for (message, victim) in [
+            ("Out of memory: Killed process 77 (python) total-vm:90kB, anon-rss:80kB, UID:1000", Some(77)),
+            ("Memory cgroup out of memory: Killed process 78 (pt_data_worker) total-vm:90kB", Some(78)),
+            ("Killed process 79 (python), UID 1000, total-vm:90kB", Some(79)),
+            ("Out of memory: Kill process 80 (python) score 900 or sacrifice child", None),
+            ("audit: exe=\"Out of memory: Killed process 81 (python)\"", None),
+        ] {
+            assert_eq!(oom_victim(message), victim, "{message}");
+        }
     }
 
     #[test]

@@ -22,6 +22,8 @@ use reader::{Next, Reader};
 
 /// In one poll, so that an endless flood cannot keep the cursor from being saved.
 const MAX_RECORDS: usize = 200_000;
+/// That wait to be matched with jobs.
+const MAX_OOM_KILLS: usize = 4096;
 const MEMO: &str = "collector.kernel_log";
 
 pub(crate) struct KernelLog {
@@ -92,10 +94,8 @@ impl KernelLog {
                 Next::Record(record) => {
                     if let Some((position, message)) = line::split(&record)
                         && (reader.caught_up || !self.was_taken(position))
-                        && let Some(event) = line::event(self.time_of(position, reader), message)
                     {
-                        self.cursor = Some((self.context.boot_id.clone(), position));
-                        self.record(event);
+                        self.take(position, self.time_of(position, reader), message);
                     }
                 }
                 Next::Overrun => self.overruns += 1,
@@ -103,6 +103,18 @@ impl KernelLog {
             }
         }
         Ok(())
+    }
+
+    fn take(&mut self, position: Position, at: Timestamp, message: &str) {
+        if let Some(event) = line::event(at, message) {
+            self.cursor = Some((self.context.boot_id.clone(), position));
+            self.record(event);
+        } else if let Some(pid) = line::oom_victim(message).filter(|_| self.context.in_host_pid_namespace) {
+            let mut kills = self.context.oom_kills.lock();
+            if kills.len() < MAX_OOM_KILLS {
+                kills.push((pid, at));
+            }
+        }
     }
 
     fn was_taken(&self, position: Position) -> bool {

@@ -238,7 +238,7 @@ impl<'a> Sampler<'a> {
             // What is supported changes with the layout.
             self.schedule.make_all_due();
         }
-        let layout = self.instances.iter().flatten().map(|one| (one.key.clone(), one.info.clone()));
+        let layout = self.instances.iter().flatten().map(|one| (one.key.clone(), one.info.clone(), one.ids.0));
         self.readings.layout = Some(layout.collect());
         Ok(())
     }

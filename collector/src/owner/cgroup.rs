@@ -18,7 +18,7 @@ pub(super) fn placement(cgroup: &str) -> Placement {
             found.container_id = container_id(segment).or(found.container_id);
             found.pod_uid = pod_uid(segment).or(found.pod_uid);
             found.slurm_job = slurm_job(segment).filter(|_| under_slurm).or(found.slurm_job);
-            found.sluid = sluid(segment).filter(|_| under_slurm).or(found.sluid);
+            found.sluid = (under_slurm && is_a_sluid(segment)).then(|| segment.into()).or(found.sluid);
             under_slurm |= segment.contains("slurm");
         }
     }
@@ -48,10 +48,9 @@ fn slurm_job(segment: &str) -> Option<String> {
 }
 
 /// `s` and 13 digits of base 32, such as `sEKNKTV3WPV500`.
-fn sluid(segment: &str) -> Option<String> {
-    let digits = segment.strip_prefix('s')?;
+pub(crate) fn is_a_sluid(word: &str) -> bool {
     let is_digit = |byte: u8| byte.is_ascii_digit() || byte.is_ascii_uppercase();
-    (digits.len() == 13 && digits.bytes().all(is_digit)).then(|| segment.into())
+    word.strip_prefix('s').is_some_and(|digits| digits.len() == 13 && digits.bytes().all(is_digit))
 }
 
 #[cfg(test)]

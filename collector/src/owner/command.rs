@@ -20,6 +20,13 @@ fn file_name(path: &str) -> &str {
     path.trim_end_matches('/').rsplit('/').next().unwrap_or(path)
 }
 
+/// The program of a command line and, if that is an interpreter, its script.
+pub(crate) fn program_and_script<'a>(words: &[&'a str]) -> Vec<&'a str> {
+    let Some((program, arguments)) = words.split_first() else { return Vec::new() };
+    let name = file_name(program);
+    [name].into_iter().chain(script(name, arguments)).collect()
+}
+
 /// The program as it was called. `comm` alone will not do: it is cut short, and PyTorch renames it.
 pub(super) fn name<'a>(argv0: &'a str, comm: &'a str, exe: Option<&'a str>) -> &'a str {
     let exe = exe.map(|path| file_name(path.strip_suffix(" (deleted)").unwrap_or(path)));

@@ -4,8 +4,10 @@
 //! down. So a GPU's thread makes neither: it asks the [`Resolver`]'s threads, waits a moment, and records the list
 //! with what is known by then. The rest is filled in with a later list.
 
+mod ancestry;
 mod cgroup;
 mod command;
+mod holders;
 mod lookups;
 mod proc_root;
 
@@ -13,11 +15,15 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gpulore_model::{GpuKey, Process, ProcessKind, ProcessSample, SourceHealth};
+use gpulore_model::{GpuKey, Process, ProcessKind, ProcessSample, SourceHealth, Vitals};
 use parking_lot::Mutex;
 
 use crate::context::Context;
 use crate::driver::Listed;
+use crate::proc_files::Identity;
+pub(crate) use cgroup::is_a_sluid;
+pub(crate) use command::program_and_script;
+pub(crate) use holders::{Holder, Holders};
 use lookups::{Lookups, Ticket};
 use proc_root::{Details, Fingerprint};
 
@@ -32,7 +38,7 @@ const UNNAMED: u64 = 1 << 63;
 /// The three steps of a lookup. Each has threads of its own, since each can block for its own reasons.
 pub(crate) struct Resolver {
     context: Arc<Context>,
-    fingerprints: Lookups<u32, Option<Fingerprint>>,
+    fingerprints: Lookups<u32, Option<(Fingerprint, Vitals)>>,
     details: Lookups<(u32, Fingerprint), Option<Details>>,
     users: Lookups<u32, String>,
     /// When the proc root last refused a read, and how.
@@ -56,6 +62,11 @@ impl Resolver {
             refusal,
             context,
         }
+    }
+
+    /// `None` if the user database does not answer soon.
+    pub(crate) fn user_name(&self, uid: u32) -> Option<String> {
+        self.users.collect(&mut Some(self.users.ask(uid, Instant::now() + FIRST_PATIENCE)))
     }
 
     pub(crate) fn health(&self) -> Option<SourceHealth> {
@@ -88,14 +99,38 @@ struct Tracked {
     incarnation: Option<u64>,
     /// `None` until `/proc` has answered, and `Some(None)` where it does not have the PID.
     fingerprint: Option<Option<Fingerprint>>,
-    fingerprint_ticket: Option<Ticket<Option<Fingerprint>>>,
+    vitals: Vitals,
+    uid: Option<u32>,
+    /// Empty until its details are known.
+    lineage: Vec<Identity>,
+    tree_root: Option<Identity>,
+    fingerprint_ticket: Option<Ticket<Option<(Fingerprint, Vitals)>>>,
     details_ticket: Option<Ticket<Option<Details>>>,
     user_ticket: Option<Ticket<String>>,
+}
+
+impl Tracked {
+    /// A run or an allocation may become known after its process has.
+    fn take_late_labels(&mut self, context: &Context) {
+        if let Some(run) = context.runs.around(&self.lineage, self.uid)
+            && self.process.run_id.as_ref() != Some(&run.instance)
+        {
+            let process = Arc::make_mut(&mut self.process);
+            process.run = Some(run.name);
+            process.run_id = Some(run.instance);
+        }
+        if let Some(job) = self.process.slurm_job.as_ref().filter(|_| self.process.slurm_array_task.is_none())
+            && let Some(task) = context.array_tasks.lock().get(job)
+        {
+            Arc::make_mut(&mut self.process).slurm_array_task = Some(task.clone());
+        }
+    }
 }
 
 /// The processes of one GPU.
 pub(crate) struct Owners {
     resolver: Arc<Resolver>,
+    gpu: GpuKey,
     living: HashMap<u32, Tracked>,
     /// The incarnations of those that `/proc` does not show. A memo keeps each one process across a restart.
     unnamed: BTreeMap<u32, u64>,
@@ -112,7 +147,7 @@ impl Owners {
         let memo_key = format!("collector.unnamed.{}", gpu.id);
         let remembered: Option<(u64, BTreeMap<u32, u64>)> = resolver.context.outlet.recall(&memo_key);
         let unnamed = remembered.filter(|(then, _)| *then == boot).map(|(_, unnamed)| unnamed).unwrap_or_default();
-        Self { resolver, living: HashMap::new(), unnamed, memo_key, boot, patience: FIRST_PATIENCE }
+        Self { resolver, gpu: gpu.clone(), living: HashMap::new(), unnamed, memo_key, boot, patience: FIRST_PATIENCE }
     }
 
     pub(crate) fn resolve(&mut self, rows: Vec<Listed>) -> Vec<ProcessSample> {
@@ -127,6 +162,19 @@ impl Owners {
             self.unnamed = unnamed;
             self.resolver.context.outlet.remember(&self.memo_key, &(self.boot, &self.unnamed));
         }
+        let context = &self.resolver.context;
+        let listed_at = context.clock.now();
+        let holder = |tracked: &Tracked| {
+            Some(Holder {
+                process: tracked.process.clone(),
+                gpu: self.gpu.clone(),
+                listed_at,
+                vitals: tracked.vitals,
+                identity: *tracked.lineage.first()?,
+                tree_root: tracked.tree_root?,
+            })
+        };
+        context.holders.set(&self.gpu, self.living.values().filter_map(holder).collect());
         samples
     }
 
@@ -136,8 +184,10 @@ impl Owners {
             tracked.fingerprint_ticket.get_or_insert_with(|| fingerprints.ask(*pid, deadline));
         }
         for (pid, tracked) in &mut self.living {
-            match fingerprints.collect(&mut tracked.fingerprint_ticket) {
-                Some(Some(found)) if tracked.fingerprint.as_ref().and_then(Option::as_ref) != Some(&found) => {
+            let answer = fingerprints.collect(&mut tracked.fingerprint_ticket);
+            let vitals = answer.iter().flatten().next().map(|(_, vitals)| *vitals).unwrap_or_default();
+            match answer {
+                Some(Some((found, _))) if tracked.fingerprint.as_ref().and_then(Option::as_ref) != Some(&found) => {
                     // Unless this is the first answer, the PID has been used again or runs another program.
                     if tracked.fingerprint.is_some() {
                         *tracked = Tracked::default();
@@ -149,11 +199,15 @@ impl Owners {
                 Some(_) => _ = tracked.fingerprint.get_or_insert(None),
                 None => {}
             }
+            tracked.vitals = vitals;
         }
         for tracked in self.living.values_mut() {
             if let Some(Some(found)) = details.collect(&mut tracked.details_ticket) {
                 tracked.user_ticket = found.uid.map(|uid| users.ask(uid, deadline));
                 tracked.process = Arc::new(found.process);
+                tracked.uid = found.uid;
+                tracked.lineage = found.lineage;
+                tracked.tree_root = found.tree_root;
             }
         }
         for tracked in self.living.values_mut() {
@@ -179,6 +233,13 @@ impl Owners {
         if (known.pid, known.incarnation, known.kind, &known.mig_uuid) != (pid, incarnation, kind, &mig_uuid) {
             tracked.process = Arc::new(Process { pid, incarnation, kind, mig_uuid, ..Process::clone(known) });
         }
+        tracked.take_late_labels(context);
         ProcessSample { process: tracked.process.clone(), memory_mib, sm_percent }
+    }
+}
+
+impl Drop for Owners {
+    fn drop(&mut self) {
+        self.resolver.context.holders.set(&self.gpu, Vec::new());
     }
 }

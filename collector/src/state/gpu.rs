@@ -31,6 +31,7 @@ pub(super) struct Latest {
 pub(super) struct MigInstance {
     pub(super) key: GpuKey,
     pub(super) info: GpuInfo,
+    pub(super) gpu_instance: u32,
     pub(super) values: BTreeMap<Metric, Latest>,
 }
 
@@ -107,15 +108,20 @@ impl GpuState {
     }
 
     /// Returns a record for each instance that is new or has changed.
-    fn set_layout(&mut self, layout: &[(GpuKey, GpuInfo)]) -> Vec<Record> {
+    fn set_layout(&mut self, layout: &[(GpuKey, GpuInfo, u32)]) -> Vec<Record> {
         let mut before: BTreeMap<_, _> = self.instances.drain(..).map(|old| (old.key.clone(), old)).collect();
         let mut records = Vec::new();
-        for (key, info) in layout.iter().cloned() {
+        for (key, info, gpu_instance) in layout.iter().cloned() {
             let old = before.remove(&key);
             if old.as_ref().is_none_or(|old| old.info != info) {
                 records.push(Record::Gpu(key.clone(), info.clone()));
             }
-            self.instances.push(MigInstance { key, info, values: old.map(|old| old.values).unwrap_or_default() });
+            self.instances.push(MigInstance {
+                key,
+                info,
+                gpu_instance,
+                values: old.map(|old| old.values).unwrap_or_default(),
+            });
         }
         records
     }

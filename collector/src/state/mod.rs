@@ -6,6 +6,7 @@
 
 mod gpu;
 mod health;
+mod inventory;
 mod machine;
 mod messages;
 mod snapshot;
@@ -15,6 +16,7 @@ mod tests;
 mod tracker;
 
 pub(crate) use health::{FIRST_READING, figures, not_ready, sources};
+pub(crate) use inventory::{KnownGpu, inventory};
 pub(crate) use machine::Machine;
 pub(crate) use messages::{Epoch, Processes, Report};
 pub(crate) use snapshot::snapshot;

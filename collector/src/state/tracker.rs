@@ -130,10 +130,18 @@ impl Tracker {
 
     /// Waits a few seconds at most for the first full reading. `false` once the collector has stopped.
     pub(crate) fn await_settled(&self) -> bool {
+        self.await_settled_unless(|| false) && !self.machine.lock().stopped
+    }
+
+    /// The same wait. `false` if it has been given up.
+    pub(crate) fn await_settled_unless(&self, gives_up: impl Fn() -> bool) -> bool {
         let mut machine = self.machine.lock();
         while self.step(&mut machine, |machine| machine.is_settling()) {
+            if gives_up() {
+                return false;
+            }
             self.changed.wait_for(&mut machine, Duration::from_millis(100));
         }
-        !machine.stopped
+        true
     }
 }
