@@ -15,7 +15,7 @@ EVERYTHING = (
     "driver.source=host,kernelLog=true,networkPolicy.enabled=true,serviceMonitor.enabled=true,"
     "serviceMonitor.labels.release=prometheus,otlp.endpoint=http://collector:4317,otlp.protocol=grpc,"
     "otlp.headersSecret=otlp,auth.existingSecret=mine,auth.allowedHosts={gpus.example.org},"
-    "priorityClassName=system-node-critical,imagePullSecrets[0].name=pull,podLabels.team=ml,"
+    "priorityClassName=system-node-critical,imagePullSecrets[0].name=pull,podLabels.team=ml,allocations.enabled=true,"
     "health.readiness=true,health.expectGpus=8,health.strict=true"
 )
 # The operator's own schema is not at hand, so a ServiceMonitor is checked as an object, and not field by field.
@@ -164,6 +164,17 @@ def test_without_processes_it_sees_nothing_of_other_pods():
     pod = pod_of(rendered("processes.enabled=false"))
     assert not pod["hostPID"] and "supplementalGroups" not in pod["securityContext"]
     assert [volume["name"] for volume in pod["volumes"] if "hostPath" in volume] == ["store"]
+
+
+def test_allocations_take_root_and_the_kubelets_directory_and_nothing_more():
+    pod = pod_of(rendered("allocations.enabled=true"))
+    container = pod["containers"][0]
+    mount = next(mount for mount in container["volumeMounts"] if mount["name"] == "pod-resources")
+    assert {"name": "GPULORE_POD_RESOURCES_SOCKET", "value": f"{mount['mountPath']}/kubelet.sock"} in container["env"]
+    rights = container["securityContext"]
+    assert (rights["runAsUser"], rights["runAsNonRoot"], rights["capabilities"]) == (0, False, {"drop": ["ALL"]})
+    assert pod["initContainers"][0]["command"][2] == "0:65532" and "privileged" not in rights
+    assert "pod-resources" not in rendered() + rendered("allocations.enabled=true,processes.enabled=false")
 
 
 def test_readiness_can_follow_the_nodes_health_without_hiding_its_history():

@@ -63,6 +63,13 @@ def test_it_brings_its_user_and_completions_and_enables_the_service(root):
     assert "diagnose" in (root / "usr/share/fish/vendor_completions.d/gpulore.fish").read_text()
 
 
+def test_it_brings_slurms_scripts_and_makes_the_folder_that_they_write(root):
+    run("systemd-tmpfiles", "--create", f"--root={root}")
+    assert (root / "run/gpulore-allocations").stat().st_mode & 0o777 == 0o755
+    for script in ("prolog", "epilog", "health-check"):
+        assert os.access(root / "usr/share/gpulore/slurm" / script, os.X_OK)
+
+
 def test_the_service_records_and_its_history_outlives_an_upgrade_and_a_removal(node, root, packages):
     socket = root / "run/gpulore/gpulore.sock"
 

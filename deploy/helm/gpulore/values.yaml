@@ -34,6 +34,14 @@ processes:
   # Pod names are read from the names of the directories in here. Empty gives pod UIDs alone, and mounts nothing.
   podLogDir: /var/log/pods
 
+allocations:
+  # Asks the kubelet which GPUs each pod was given, so that one which is allocated and never used shows.
+  # The kubelet lets only root in, so the pod then runs as user 0, with this directory mounted from the node. It needs
+  # no capability, no privileged mode and no RBAC. It has no effect without `processes.enabled`.
+  enabled: false
+  # It is pod-resources in the kubelet's --root-dir, which k0s and MicroK8s move.
+  podResourcesDir: /var/lib/kubelet/pod-resources
+
 # XIDs from the kernel log as well as from NVML. The pod then runs privileged, as root.
 kernelLog: false
 

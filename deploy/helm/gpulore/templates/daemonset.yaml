@@ -1,6 +1,7 @@
 {{- $fromHost := eq .Values.driver.source "host" }}
 {{- $privileged := or $fromHost .Values.kernelLog }}
-{{- $user := .Values.kernelLog | ternary 0 65532 }}
+{{- $kubeletDir := and .Values.processes.enabled (.Values.allocations).enabled .Values.allocations.podResourcesDir }}
+{{- $user := or .Values.kernelLog $kubeletDir | empty | ternary 65532 0 }}
 {{- $podLogDir := and .Values.processes.enabled .Values.processes.podLogDir }}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -81,6 +82,9 @@ spec:
             {{- if not .Values.processes.enabled }}
             - {name: GPULORE_NO_PROCESSES, value: "true"}
             {{- end }}
+            {{- if $kubeletDir }}
+            - {name: GPULORE_POD_RESOURCES_SOCKET, value: /var/lib/kubelet/pod-resources/kubelet.sock}
+            {{- end }}
             {{- if $fromHost }}
             - {name: NVIDIA_VISIBLE_DEVICES, value: void}
             - {name: GPULORE_NVML_LIB, value: {{ printf "/driver/%s" .Values.driver.library | quote }}}
@@ -133,7 +137,7 @@ spec:
           securityContext:
             runAsUser: {{ $user }}
             runAsGroup: 65532
-            runAsNonRoot: {{ not .Values.kernelLog }}
+            runAsNonRoot: {{ ne $user 0 }}
             readOnlyRootFilesystem: true
             {{- if $privileged }}
             privileged: true
@@ -149,6 +153,9 @@ spec:
             {{- if $podLogDir }}
             - {name: pods, mountPath: /var/log/pods, readOnly: true}
             {{- end }}
+            {{- if $kubeletDir }}
+            - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            {{- end }}
             {{- if $fromHost }}
             - {name: driver, mountPath: /driver, readOnly: true, mountPropagation: HostToContainer}
             {{- end }}
@@ -162,6 +169,11 @@ spec:
         {{- if $podLogDir }}
         - name: pods
           hostPath: {path: {{ quote $podLogDir }}}
+        {{- end }}
+        {{- if $kubeletDir }}
+        # The directory, since a kubelet that restarts makes a new socket.
+        - name: pod-resources
+          hostPath: {path: {{ quote $kubeletDir }}, type: Directory}
         {{- end }}
         {{- if $fromHost }}
         - name: driver
