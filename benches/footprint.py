@@ -2,8 +2,10 @@
 """What gpulore costs the machine that it watches, beside nvitop-exporter on the same stand-in GPUs."""
 
 import argparse
+import functools
 import random
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +19,18 @@ SCRAPE_SECONDS = 15
 # Two minutes, so that what a recorder does once a minute is counted in full.
 SCRAPES = 8
 SHORT_LIVED = 10_000
+LOADERS = 64
+TRAINER = """
+import os, sys, threading, time
+trainer = os.getpid()
+def work():
+    while trainer in (os.getpid(), os.getppid()):
+        sum(range(20_000))
+        time.sleep(0.5)
+if not all(os.fork() for _ in range(int(sys.argv[1]))):
+    threading.Thread(target=work).start()
+work()
+"""
 noise = random.Random(1)
 
 
@@ -61,8 +75,16 @@ def speed_up(node: Node, speed: int) -> None:
     node.env["SHIM_SPEED"] = str(speed)
 
 
-def beside_nvitop(node: Node) -> list[Row]:
+def add_loaders(node: Node) -> None:
+    """Makes GPU 0's process a trainer with loaders. Each has two threads that wake often, and so must be read anew."""
+    trainer = node.spawn(sys.executable, "-c", TRAINER, str(LOADERS))
+    node.drive({"gpu0.compute": f"{trainer.pid}:60000", "gpu0.sm": f"{trainer.pid}:95"})
+
+
+def beside_nvitop(node: Node, has_loaders: bool = False) -> list[Row]:
     populate(node, 8)
+    if has_loaders:
+        add_loaders(node)
     node.serve()
     port = free_port()
     flags = ["--hostname", "bench", "--bind-address", "127.0.0.1", "--port", str(port), "--interval", "1"]
@@ -79,14 +101,15 @@ def beside_nvitop(node: Node) -> list[Row]:
     seconds = time.monotonic() - began
     ours, theirs = ((cpu_seconds(pid) - then) / seconds for pid, then in zip(pids, before, strict=True))
     mib, peer_mib = (resident_mib(pid) for pid in pids)
+    whose = f", with {LOADERS} loaders" if has_loaders else ""
     return [
         (
-            "CPU, times less than nvitop-exporter",
+            f"CPU, times less than nvitop-exporter{whose}",
             f"{ours:.2%} of a core to {theirs:.2%}: {theirs / ours:.1f}",
             "5",
             theirs / ours >= 5,
         ),
-        ("Resident memory", f"{mib:.1f} MiB to {peer_mib:.1f} MiB", "24 MiB", mib <= 24),
+        (f"Resident memory{whose}", f"{mib:.1f} MiB to {peer_mib:.1f} MiB", "24 MiB", mib <= 24),
     ]
 
 
@@ -154,6 +177,7 @@ def calls_by_questions(node: Node) -> list[Row]:
 
 PARTS: dict[str, Callable[[Node], list[Row]]] = {
     "cpu": beside_nvitop,
+    "loaders": functools.partial(beside_nvitop, has_loaders=True),
     "hour": full_hour,
     "processes": short_lived_processes,
     "fast": sixteen_fast,
@@ -163,7 +187,7 @@ PARTS: dict[str, Callable[[Node], list[Row]]] = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=PARTS, action="append", help="a part to run (default: all, about 4 minutes)")
+    parser.add_argument("--only", choices=PARTS, action="append", help="a part to run (default: all, about 6 minutes)")
     generated.add_baseline_flag(parser)
     options = parser.parse_args()
     builds = [OWN, options.baseline] if options.baseline else [OWN]

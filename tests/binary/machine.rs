@@ -49,6 +49,13 @@ impl Node {
         self.set_env("SHIM_CLOCKS", self.write("clocks", [0; 16]));
     }
 
+    /// The real `/proc` in place of the staged one.
+    pub fn use_real_processes(&mut self) {
+        self.use_shim();
+        self.set_env("SHIM_HOST_PIDS", "1");
+        self.set_env("GPULORE_PROC_ROOT", "/proc");
+    }
+
     /// Sets how far the wall clock has stepped, and how long the machine has slept, in all.
     pub fn shift_clocks(&self, stepped_ms: i64, suspended_ms: i64) {
         let file = OpenOptions::new().write(true).open(self.path("clocks")).unwrap();

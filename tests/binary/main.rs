@@ -5,6 +5,7 @@ mod machine;
 mod rig;
 
 mod access;
+mod allocations;
 mod callers;
 mod cards;
 mod clocks;
@@ -20,6 +21,8 @@ mod mcp_clients;
 mod mig;
 mod owners;
 mod ownership;
+mod process_trees;
 mod readings;
+mod run;
 mod statuses;
 mod surfaces;

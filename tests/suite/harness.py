@@ -157,6 +157,11 @@ class Node(Sandbox):
         self.env["LD_PRELOAD"] = str(c_library("driver/shim", "machine.so"))
         self.env["SHIM_CLOCKS"] = str(self.dir / "clocks")
 
+    def use_real_processes(self) -> None:
+        """Lets gpulore look up the PIDs that the driver lists, also in a container."""
+        self.env["LD_PRELOAD"] = str(c_library("driver/shim", "machine.so"))
+        self.env["SHIM_HOST_PIDS"] = "1"
+
     def now(self) -> float:
         return time.time() + self._clock_ahead
 

@@ -8,6 +8,7 @@
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <time.h>
@@ -112,4 +113,11 @@ void *dlopen(const char *path, int flags) {
     if (!root || !path) return real_dlopen(path, flags);
     snprintf(moved, sizeof moved, "%s/%s", root, path);
     return real_dlopen(moved, flags);
+}
+
+/* So that tests with real processes run alike in a container, where the stand-in's PIDs are the container's own. */
+ssize_t readlink(const char *path, char *target, size_t size) {
+    ssize_t (*real_readlink)(const char *, char *, size_t) = dlsym(RTLD_NEXT, "readlink");
+    if (!getenv("SHIM_HOST_PIDS") || strcmp(path, "/proc/self/ns/pid") != 0) return real_readlink(path, target, size);
+    return snprintf(target, size, "pid:[4026531836]");
 }
