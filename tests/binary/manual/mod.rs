@@ -33,6 +33,10 @@ fn parts_of(page: &Path) -> Vec<Part> {
     parse(&fs::read_to_string(page).unwrap()).unwrap_or_else(|why| panic!("{}: {why}", page.display()))
 }
 
+fn text_of(parts: &[Part]) -> String {
+    parts.iter().map(Part::to_string).collect()
+}
+
 #[derive(Clone, Copy, PartialEq)]
 enum Suite {
     First,
@@ -45,8 +49,14 @@ fn wording(output: &str) -> Vec<String> {
     output.split_whitespace().map(word).collect()
 }
 
-/// Puts what each command prints into `parts`, and describes each that the page had otherwise.
-fn run_page(parts: &mut [Part], suite: Suite, shell: &mut Shell) -> Vec<String> {
+/// Its last line, if that says that the command failed.
+fn failure(output: &str) -> Option<&str> {
+    output.lines().last().filter(|line| line.starts_with(shell::FAILED))
+}
+
+/// Describes each command that prints something else than the page shows. `rewrite` puts that into `parts` instead,
+/// unless the command has begun to fail: a broken example is never taken for a new output.
+fn run_page(parts: &mut [Part], suite: Suite, shell: &mut Shell, rewrite: bool) -> Vec<String> {
     let mut differences = Vec::new();
     for part in parts {
         match part {
@@ -54,9 +64,14 @@ fn run_page(parts: &mut [Part], suite: Suite, shell: &mut Shell) -> Vec<String> 
             Part::Setup(command) => shell.set_up(command),
             Part::Example { command, output, varies } => {
                 let printed = shell.show(command);
-                if printed != *output && !(*varies && wording(&printed) == wording(output)) {
-                    differences.push(format!("$ {command}\n--- the page has\n{output}--- it prints\n{printed}"));
+                let ends_alike = failure(&printed) == failure(output);
+                if printed == *output || (*varies && ends_alike && wording(&printed) == wording(output)) {
+                    continue;
+                }
+                if rewrite && (ends_alike || failure(&printed).is_none()) {
                     *output = printed;
+                } else {
+                    differences.push(format!("$ {command}\n--- the page has\n{output}--- it prints\n{printed}"));
                 }
             }
             _ => {}
@@ -82,14 +97,14 @@ fn check_examples(suite: Suite) {
             continue;
         }
         eprintln!("running {}", page.display());
-        let differences = run_page(&mut parts, suite, &mut Shell::new(&demo));
-        if env::var_os("UPDATE_DOCS").is_none() {
-            stale.extend(differences.iter().map(|difference| format!("\n{}\n{difference}", page.display())));
-        } else if !differences.is_empty() {
-            fs::write(&page, parts.iter().map(Part::to_string).collect::<String>()).unwrap();
+        let before = text_of(&parts);
+        let differences = run_page(&mut parts, suite, &mut Shell::new(&demo), env::var_os("UPDATE_DOCS").is_some());
+        stale.extend(differences.iter().map(|difference| format!("\n{}\n{difference}", page.display())));
+        if text_of(&parts) != before {
+            fs::write(&page, text_of(&parts)).unwrap();
         }
     }
-    assert!(stale.is_empty(), "{stale}\nIf that is right, run this test again with UPDATE_DOCS=1.");
+    assert!(stale.is_empty(), "{stale}\nUPDATE_DOCS=1 rewrites the pages, but an `[exit status N]` is added by hand.");
 }
 
 #[test]
@@ -127,10 +142,15 @@ fn a_page_that_shows_something_else_is_caught_and_mended() {
              <!-- varies -->\n```console\n$ echo took 12.5 s\n{second}$ echo 4 GPUs\n{third}```\n"
         )
     };
-    let mut parts = parse(&page(["me\n", "took  7 s\n", "4 jobs\n"])).unwrap();
-    assert_eq!(run_page(&mut parts, Suite::First, &mut Shell::new(&[])).len(), 2);
-    let mended: String = parts.iter().map(Part::to_string).collect();
-    assert_eq!(mended, page(["you\n[exit status 3]\n", "took  7 s\n", "4 GPUs\n"]));
+    let run = |outputs, rewrite| {
+        let mut parts = parse(&page(outputs)).unwrap();
+        (run_page(&mut parts, Suite::First, &mut Shell::new(&[]), rewrite).len(), text_of(&parts))
+    };
+    let stale = ["me\n[exit status 3]\n", "took  7 s\n", "4 jobs\n"];
+    assert_eq!(run(stale, false), (2, page(stale)));
+    assert_eq!(run(stale, true), (0, page(["you\n[exit status 3]\n", "took  7 s\n", "4 GPUs\n"])));
+    let broken = ["you\n", "took  7 s\n", "4 GPUs\n"];
+    assert_eq!(run(broken, true), (1, page(broken)));
 
     let printed = Shell::new(&[]).show("gpulore peak --widow 1h --help");
     assert!(printed.contains("--widow") && printed.ends_with("[exit status 2]\n"), "{printed}");

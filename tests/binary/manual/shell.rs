@@ -15,6 +15,8 @@ use super::{files_in, root};
 use crate::machine::time;
 use crate::rig::{DRIVER, Node, Running, eventually, free_port};
 
+/// How the line begins that follows the output of a command which failed.
+pub const FAILED: &str = "[exit status";
 const NOW: &str = "2026-10-15T09:30:00Z";
 /// The pages show the default address, and the test uses a free port in its place.
 const SHOWN_ADDRESS: &str = "127.0.0.1:4780";
@@ -142,7 +144,7 @@ impl Shell {
         let home = self.node.path("");
         let printed = printed.replace(home.to_str().unwrap(), "~/").replace(&self.address, SHOWN_ADDRESS);
         let lines: String = printed.lines().map(|line| format!("{}\n", line.trim_end())).collect();
-        if status == 0 { lines } else { format!("{lines}[exit status {status}]\n") }
+        if status == 0 { lines } else { format!("{lines}{FAILED} {status}]\n") }
     }
 
     /// Leaves a server running, and gives what it printed until it listened.
