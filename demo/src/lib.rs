@@ -29,8 +29,6 @@ use node::Node;
 use story::{GPU_COUNT, OUTAGE};
 
 const HISTORY_MS: i64 = 2 * DAY_MS + HOUR_MS;
-/// History that is at least this old is made up at this interval, so that the first start is quick.
-const BACKFILL_INTERVALS_MS: [(i64, i64); 3] = [(DAY_MS, MINUTE_MS), (HOUR_MS, 30 * SECOND_MS), (0, 5 * SECOND_MS)];
 /// The story's outage is left out when it comes this close to a start, which would then seem to have failed.
 const CALM_MS: i64 = 10 * MINUTE_MS;
 /// How often the accounts and allocations of running jobs are renewed. It divides the minute on which a job ends.
@@ -72,10 +70,7 @@ impl Demo {
                 emit(gap(outage))?;
                 at = outage.end;
             }
-            // An hour has one interval throughout.
-            let age_ms = now.floor(HOUR_MS) - at.floor(HOUR_MS) - HOUR_MS;
-            let tier = BACKFILL_INTERVALS_MS.into_iter().find(|&(from_ms, _)| age_ms.max(0) >= from_ms);
-            let interval_ms = tier.map_or(MINUTE_MS, |(_, interval_ms)| interval_ms);
+            let interval_ms = backfill_interval_ms(at, now);
             node.tick(at, interval_ms).into_iter().try_for_each(&mut *emit)?;
             at = at.floor(interval_ms) + interval_ms;
         }
@@ -108,6 +103,20 @@ impl Demo {
             drop(keep_going);
             _ = thread.join();
         }
+    }
+}
+
+/// Older history is coarser, so that the first start is quick. An hour has one interval throughout.
+fn backfill_interval_ms(at: Timestamp, now: Timestamp) -> i64 {
+    let hour = Window::new(at.floor(HOUR_MS), at.floor(HOUR_MS) + HOUR_MS);
+    let age_ms = now.floor(HOUR_MS) - hour.end;
+    if age_ms < HOUR_MS {
+        5 * SECOND_MS
+    } else if age_ms < DAY_MS || story::has_a_crash(hour) {
+        // A job is blamed for a crash only if it was seen shortly before.
+        30 * SECOND_MS
+    } else {
+        MINUTE_MS
     }
 }
 

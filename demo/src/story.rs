@@ -85,6 +85,13 @@ pub fn chance(seed: i64, stream: usize) -> f64 {
     fastrand::Rng::with_seed((seed as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ (stream as u64) << 48).f64()
 }
 
+pub fn has_a_crash(window: Window) -> bool {
+    [CRASHING_TRIAL, OUT_OF_MEMORY]
+        .into_iter()
+        .flat_map(|job| job.touching(window))
+        .any(|span| window.contains(span.end))
+}
+
 /// No two Slurm jobs begin within five minutes.
 pub fn slurm_id(start: Timestamp) -> String {
     (10_000 + start.0 / (5 * MINUTE_MS) % 90_000).to_string()

@@ -24,11 +24,19 @@ fn the_demo_tells_its_story_without_a_driver_and_stays_out_of_real_history() {
         let mut found: BTreeSet<_> =
             findings.map(|found| (found["index"].as_u64().unwrap(), found["kind"].as_str().unwrap())).collect();
         found.remove(&(2, "straggler"));
-        assert_eq!(
-            Vec::from_iter(found),
-            [(2, "thermal_throttle"), (5, "memory_leak"), (6, "idle_holder"), (7, "likely_oom"), (7, "xid")]
-        );
+        let expected = [
+            (2, "thermal_throttle"),
+            (3, "allocated_unused"),
+            (5, "memory_leak"),
+            (6, "idle_holder"),
+            (7, "allocated_unused"),
+            (7, "likely_oom"),
+            (7, "memory_near_full"),
+            (7, "xid"),
+        ];
+        assert_eq!(Vec::from_iter(found), expected);
     }
+    check_jobs(&node);
     assert!(node.ask("events?window=24h&kinds=gap")["count"].as_u64().unwrap() > 0);
     let idlest = node.ask("usage?window=24h&group_by=user&sort=idle&limit=1");
     assert_eq!(column(&idlest["groups"], "key"), json!(["research", "other"]));
@@ -44,4 +52,26 @@ fn the_demo_tells_its_story_without_a_driver_and_stays_out_of_real_history() {
     assert_eq!(jobs(&node), before, "a restart continues the same processes");
     node.stop();
     assert_eq!(node.cli(&["peak", "--window", "all"])["gpus"], json!([]));
+}
+
+/// The store has each story two or three times, made up at different intervals.
+fn check_jobs(node: &Node) {
+    let stories = [
+        ("bs32", "succeeded", "light_load"),
+        ("bs64", "succeeded", "gpu"),
+        ("train_audio", "exited", "cpu"),
+        ("distill", "exited", "unused"),
+        ("finetune", "likely_gpu_oom", "shared_gpu"),
+    ];
+    for (name, outcome, bottleneck) in stories {
+        let mut jobs = node.ask(format!("jobs?window=47h&name={name}"))["jobs"].as_array().unwrap().clone();
+        jobs.retain(|job| job["outcome"] != "running");
+        assert!(!jobs.is_empty(), "{name}");
+        for job in jobs {
+            let report = node.ask(format!("job?job={}", job["job_id"].as_str().unwrap()));
+            assert_eq!([&report["outcome"], &report["bottleneck"]["kind"]], [outcome, bottleneck], "{report}");
+        }
+    }
+    let wasters = node.ask("usage?window=24h&group_by=user&sort=unused&limit=2");
+    assert_eq!(column(&wasters["groups"], "key"), json!(["research", "robotics", "other"]));
 }
