@@ -6,6 +6,7 @@ import { DAY, HOUR, MINUTE, SECOND, timeParts } from "./format.js";
 /** The paths' own coordinates, which are stretched to the chart's size. */
 const WIDTH = 1000;
 const HEIGHT = 100;
+const LABEL_GAP_PX = 6;
 const TICKS_MS = [
   ...[1, 5, 15, 30].flatMap((count) => [count * SECOND, count * MINUTE]),
   ...[2 * MINUTE, HOUR, 2 * HOUR, 3 * HOUR, 6 * HOUR, 12 * HOUR],
@@ -15,13 +16,20 @@ const TICKS_MS = [
 /** The charts on the page by their key, for the pointer and the keyboard. @type {Map<string, Chart>} */
 export const charts = new Map();
 
-/** @param {Stepped} answer */
-export const gridOf = (answer) => ({
-  start: Date.parse(answer.start),
-  end: Date.parse(answer.end),
-  firstStep: Date.parse(answer.first_step_at),
-  stepMs: answer.step_seconds * SECOND,
-});
+/** @param {Stepped} answer @param {Zoomable | null} shown The window that a zoom starts from. */
+export function gridOf(answer, shown) {
+  const span = { start: Date.parse(answer.start), end: Date.parse(answer.end) };
+  return {
+    ...span,
+    follows: shown?.follows ?? false,
+    stored: shown?.stored ?? { ...span, grows: false },
+    firstStep: Date.parse(answer.first_step_at),
+    stepMs: answer.step_seconds * SECOND,
+  };
+}
+
+/** @param {GpuEvent} event */
+export const endOf = (event) => (event.ongoing ? Infinity : Date.parse(event.ended_at ?? event.at));
 
 /** How far across a chart a time lies, from 0 to 1. @param {Chart} chart @param {number} at */
 export const shareOf = ({ start, end }, at) => Math.min(1, Math.max(0, (at - start) / (end - start)));
@@ -65,14 +73,25 @@ function plot(chart, shadeGaps) {
     under += `M${points(mean).join("L")}V${HEIGHT}H${x(from)}Z`;
     if (min) band += `M${[...points(max), ...points(min).reverse()].join("L")}Z`;
   }
+  /** @param {Layer} layer */
+  const stairs = ({ name, heights }) => {
+    const flights = stretches(heights).filter(({ filled }) => filled);
+    const outlines = flights.map(({ from, to }) => {
+      const treads = heights.slice(from, to).map((value, step) => `V${y(value)}H${x(from + step + 1)}`);
+      return `M${x(from)} ${y(0)}${treads.join("")}V${y(0)}`;
+    });
+    return svg(`path.layer.${name}`, { d: outlines.join("") });
+  };
   const paths = svg(
     "svg",
     { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none" },
     svg("path.gaps", { d: shadeGaps ? gaps : "" }),
     svg("path.grid", { d: [top, (top + bottom) / 2].map((value) => `M0 ${y(value)}H${WIDTH}`).join("") }),
-    svg("path.under", { d: under }),
-    svg("path.band", { d: band }),
-    svg("path.line", { d: line }),
+    chart.layers?.toSorted((a, b) => b.depth - a.depth).map(stairs) ?? [
+      svg("path.under", { d: under }),
+      svg("path.band", { d: band }),
+      svg("path.line", { d: line }),
+    ],
   );
   return { paths, top, isEmpty: known.length === 0 };
 }
@@ -80,7 +99,7 @@ function plot(chart, shadeGaps) {
 /** @param {Chart} chart @param {GpuEvent} event */
 function mark(chart, event) {
   const from = 100 * shareOf(chart, Date.parse(event.at));
-  const to = event.ended_at ? 100 * shareOf(chart, Date.parse(event.ended_at)) : from;
+  const to = 100 * shareOf(chart, endOf(event));
   return svg(
     `g.mark.${event.severity}`,
     { "data-kind": event.kind },
@@ -93,9 +112,9 @@ function mark(chart, event) {
 /**
  * @param {string} key Tells it from the page's other charts.
  * @param {Chart} chart
- * @param {{moment?: string, tabbable?: boolean, shadeGaps?: boolean, scale?: boolean}} options
+ * @param {{moment?: string, shadeGaps?: boolean, scale?: boolean}} options
  */
-export function draw(key, chart, { moment, tabbable = true, shadeGaps = true, scale = false }) {
+export function draw(key, chart, { moment, shadeGaps = true, scale = false }) {
   charts.set(key, chart);
   const { paths, top, isEmpty } = plot(chart, shadeGaps);
   const at = Date.parse(moment ?? "");
@@ -104,7 +123,7 @@ export function draw(key, chart, { moment, tabbable = true, shadeGaps = true, sc
     "div.chart",
     {
       "data-chart": key,
-      tabindex: tabbable ? 0 : -1,
+      tabindex: 0,
       role: "application",
       "aria-label": `${chart.label}. Arrows move through time, Enter shows that moment, plus and minus zoom.`,
     },
@@ -120,11 +139,18 @@ export function draw(key, chart, { moment, tabbable = true, shadeGaps = true, sc
   );
 }
 
+/** @param {number} at */
+const offset = (at) => new Date(at).getTimezoneOffset() * MINUTE;
+
+/** About `most` steps of a round length, which begin at round local times. @param {Span} span @param {number} most */
+export function roundSteps({ start, end }, most, shortestMs = 0) {
+  const stepMs = TICKS_MS.find((ms) => ms >= shortestMs && (end - start) / ms <= most) ?? end - start;
+  return { stepMs, firstStep: Math.floor((start - offset(start)) / stepMs) * stepMs + offset(start) };
+}
+
 /** Round local times under a chart. @param {{start: number, end: number}} span @param {number} most */
 export function axis({ start, end }, most = 4) {
-  const everyMs = TICKS_MS.find((ms) => (end - start) / ms <= most) ?? end - start;
-  /** @param {number} at */
-  const offset = (at) => new Date(at).getTimezoneOffset() * MINUTE;
+  const everyMs = roundSteps({ start, end }, most).stepMs;
   const labels = [];
   for (
     let local = Math.ceil((start - offset(start)) / everyMs) * everyMs;
@@ -140,4 +166,21 @@ export function axis({ start, end }, most = 4) {
     labels.push(svg("text", { x: `${100 * share}%`, y: 11, "text-anchor": anchor }, text));
   }
   return svg("svg.axis", { "aria-hidden": "true" }, labels);
+}
+
+/** Where times would overprint, leaves every second one, or every third. Only the drawn page knows their widths. */
+export function thinAxes() {
+  const axes = [...document.querySelectorAll(".axis")].map((axis) => [...axis.querySelectorAll("text")]);
+  const strides = axes.map((labels) => {
+    const boxes = labels.map((label) => label.getBoundingClientRect());
+    /** @param {number} stride */
+    const overprints = (stride) =>
+      boxes.some((box, place) => place % stride === 0 && box.right + LABEL_GAP_PX > boxes[place + stride]?.left);
+    let stride = 1;
+    while (overprints(stride)) stride += 1;
+    return stride;
+  });
+  axes.forEach((labels, axis) => {
+    labels.forEach((label, place) => label.setAttribute("visibility", place % strides[axis] ? "hidden" : "visible"));
+  });
 }

@@ -1,123 +1,152 @@
-// Pointing at charts, by mouse, finger or keyboard. All charts share one time axis, and so one cursor.
+// Pointing at charts, by mouse, finger or keyboard. All charts share one time axis, and so one cursor. The cursor is a
+// time, so it stays where it is when the window changes.
 
 import { go, toRange } from "./address.js";
-import { charts, shareOf } from "./chart.js";
+import { charts, endOf, shareOf } from "./chart.js";
 import { byId, h, update } from "./dom.js";
-import { MINUTE, SECOND, stamp, time, words } from "./format.js";
+import { MINUTE, SECOND, forPeople, stamp, time, words } from "./format.js";
+import { SHORTEST_ZOOM_MS, zoomed } from "./zoom.js";
 
 /** A press that moves less than this is a click. */
 const DRAG_PX = 6;
-const SHORTEST_ZOOM_MS = 2 * SECOND;
 const KEY_STEPS = 60;
 
-/** Where the cursor is and where a drag began, as shares of a chart's width. */
-let cursor = 1;
-/** @type {number | null} */
+/** Past a chart's end, the cursor is at that end. */
+let cursor = Infinity;
+/** Where a drag began. @type {number | null} */
 let anchor = null;
+/** A zoom that is not drawn yet, which the next key must go on from. @type {Zoomable | null} */
+let awaited = null;
+let isKeyboardPointing = false;
 
 export const isDragging = () => anchor !== null;
 
 /** @typedef {{element: HTMLElement, chart: Chart}} Target */
 
-/** @param {Event} event @returns {Target | null} */
-function targetOf(event) {
-  const element = event.target instanceof Element ? event.target.closest("[data-chart]") : null;
+/** @param {EventTarget | null} inside @returns {Target | null} */
+function targetOf(inside) {
+  const element = inside instanceof Element ? inside.closest("[data-chart]") : null;
   const chart = element instanceof HTMLElement && charts.get(element.dataset.chart ?? "");
   return chart ? { element, chart } : null;
 }
 
-/** To the second, unless the steps are shorter. @param {Chart} chart @param {number} share */
-function timeAt(chart, share) {
-  const at = Math.min(chart.start + share * (chart.end - chart.start), chart.end - 1);
-  return chart.stepMs < SECOND ? at : Math.max(chart.start, Math.floor(at / SECOND) * SECOND);
+/** The nearest time on a chart: to the second, unless the steps are shorter. @param {Chart} chart @param {number} at */
+function onChart(chart, at) {
+  const inside = Math.max(chart.start, Math.min(Math.round(at), chart.end - 1));
+  return chart.stepMs < SECOND ? inside : Math.max(chart.start, Math.floor(inside / SECOND) * SECOND);
 }
 
-/** @param {Target} target @param {number} share */
-function point({ element, chart }, share) {
-  cursor = Math.min(1, Math.max(0, share));
-  const { style, classList } = document.body;
-  style.setProperty("--cursor", `${100 * Math.min(cursor, anchor ?? 1)}%`);
-  style.setProperty("--selected", `${100 * Math.abs(cursor - (anchor ?? cursor))}%`);
-  classList.add("pointing");
-
-  const box = element.getBoundingClientRect();
-  const at = timeAt(chart, cursor);
+/** @param {Chart} chart @param {number} at @param {number} nearMs */
+function describe(chart, at, nearMs) {
   const step = Math.floor((at - chart.firstStep) / chart.stepMs);
   const [min, mean, max] = [chart.columns.min, chart.columns.mean, chart.columns.max].map(
     (column) => column?.[step] ?? null,
   );
-  const near = chart.events.filter((event) => {
-    const [from, to] = [event.at, event.ended_at ?? event.at].map((end) => shareOf(chart, Date.parse(end)));
-    return cursor >= from - DRAG_PX / box.width && cursor <= to + DRAG_PX / box.width;
-  });
-  const tip = byId("tip");
-  const content = [
-    h("div.quiet", {}, time(at, chart.stepMs < MINUTE)),
+  const near = chart.events.filter((event) => at >= Date.parse(event.at) - nearMs && at <= endOf(event) + nearMs);
+  /** @param {GpuEvent} event */
+  const line = (event) =>
     h(
-      "div",
+      `div.${event.severity}`,
       {},
-      h("strong", {}, mean === null ? "No sample" : chart.format(mean)),
-      min !== max && h("span.quiet", {}, ` ${chart.format(min)} to ${chart.format(max)}`),
-    ),
-    near
-      .slice(0, 3)
-      .map((event) => h(`div.${event.severity}`, {}, h("b.severity", {}, words(event.kind)), ` ${event.message}`)),
+      h("b.severity", {}, words(event.kind), event.ongoing && ", ongoing"),
+      ` ${forPeople(event.message)}`,
+    );
+  /** @param {Layer} layer */
+  const level = ({ name, title, values }) =>
+    h("div", {}, h(`span.key.${name}`, {}, title), h("strong", {}, chart.format(values[step])));
+  const value = [
+    h("strong", {}, mean === null ? "No sample" : chart.format(mean)),
+    min !== max && h("span.quiet", {}, ` ${chart.format(min)} to ${chart.format(max)}`),
   ];
-  update(tip, h("div", {}, content));
-  const left = box.left + cursor * box.width - tip.offsetWidth / 2;
+  return [
+    h("div.quiet", {}, time(at, chart.stepMs < MINUTE)),
+    h("div", {}, chart.layers && mean !== null ? chart.layers.map(level) : value),
+    near.slice(0, 3).map(line),
+  ];
+}
+
+/** Draws the cursor, and what is under it. @param {Target} target */
+function point({ element, chart }) {
+  const at = onChart(chart, cursor);
+  const share = shareOf(chart, at);
+  const anchorShare = shareOf(chart, anchor ?? at);
+  const { style, classList } = document.body;
+  style.setProperty("--cursor", `${100 * Math.min(share, anchorShare)}%`);
+  style.setProperty("--selected", `${100 * Math.abs(share - anchorShare)}%`);
+  classList.add("pointing");
+
+  const box = element.getBoundingClientRect();
+  const tip = byId("tip");
+  update(tip, h("div", {}, describe(chart, at, ((chart.end - chart.start) * DRAG_PX) / box.width)));
+  const left = box.left + share * box.width - tip.offsetWidth / 2;
   tip.style.left = `${Math.max(4, Math.min(left, document.documentElement.clientWidth - tip.offsetWidth - 4))}px`;
   tip.style.top = `${box.top > tip.offsetHeight + 12 ? box.top - tip.offsetHeight - 6 : box.bottom + 6}px`;
 }
 
-export function release() {
+function release() {
   anchor = null;
+  isKeyboardPointing = false;
   document.body.classList.remove("pointing");
+}
+
+/** Has the keyboard's cursor read the charts that were just drawn. */
+export function followRedraw() {
+  awaited = null;
+  const target = targetOf(document.activeElement);
+  if (target && isKeyboardPointing) point(target);
 }
 
 /** Zooms to the selection if there is one, and otherwise picks the moment. @param {Target} target */
 function choose({ element, chart }) {
-  const [from, to] = [Math.min(anchor ?? cursor, cursor), Math.max(anchor ?? cursor, cursor)];
+  const [from, to] = [anchor ?? cursor, cursor].map((at) => onChart(chart, at)).sort((a, b) => a - b);
+  const selectedPx = Math.abs(shareOf(chart, cursor) - shareOf(chart, anchor ?? cursor)) * element.clientWidth;
   release();
-  if ((to - from) * element.clientWidth < DRAG_PX) return go({ at: stamp(timeAt(chart, cursor)) });
-  const start = timeAt(chart, from);
-  go(toRange(stamp(start), stamp(Math.max(timeAt(chart, to), start + SHORTEST_ZOOM_MS))));
-}
-
-/** The window `factor` times as long, around `centre`, and not past now. @param {{start: number, end: number}} span @param {number} factor */
-export function zoomed({ start, end }, factor, centre = (start + end) / 2) {
-  const length = Math.max((end - start) * factor, SHORTEST_ZOOM_MS);
-  const newEnd = Math.ceil(Math.min(centre + length / 2, Math.max(end, Date.now())) / SECOND) * SECOND;
-  return toRange(stamp(Math.max(0, newEnd - Math.round(length / SECOND) * SECOND)), stamp(newEnd));
+  element.focus({ preventScroll: true });
+  if (selectedPx < DRAG_PX) go({ at: stamp(onChart(chart, cursor)), on: chart.gpu ?? null });
+  else go(toRange(stamp(from), stamp(Math.max(to, from + SHORTEST_ZOOM_MS))));
 }
 
 /** @param {PointerEvent} event */
 function onPointer(event) {
-  const target = targetOf(event);
+  const target = targetOf(event.target);
   if (!target) return release();
-  const box = target.element.getBoundingClientRect();
-  const share = (event.clientX - box.left) / box.width;
+  const { element, chart } = target;
+  const box = element.getBoundingClientRect();
+  isKeyboardPointing = false;
+  cursor = chart.start + ((chart.end - chart.start) * (event.clientX - box.left)) / box.width;
   if (event.type === "pointerdown" && event.button === 0) {
-    anchor = share;
-    target.element.setPointerCapture(event.pointerId);
+    anchor = cursor;
+    element.setPointerCapture(event.pointerId);
   }
-  point(target, share);
+  point(target);
   if (event.type === "pointerup" && anchor !== null) choose(target);
 }
 
 /** @param {KeyboardEvent} event */
 function onKey(event) {
-  const target = targetOf(event);
-  if (event.key === "Escape") return anchor === null ? go({ at: null }) : release();
+  if (event.key === "Escape" && anchor !== null) {
+    release();
+    return event.preventDefault();
+  }
+  const target = targetOf(event.target);
   if (!target || event.ctrlKey || event.metaKey || event.altKey) return;
-  const moved = { ArrowLeft: cursor - 1 / KEY_STEPS, ArrowRight: cursor + 1 / KEY_STEPS, Home: 0, End: 1 }[event.key];
+  const shown = awaited ?? target.chart;
+  const at = Math.max(shown.start, Math.min(cursor, shown.end));
+  const stepMs = (shown.end - shown.start) / KEY_STEPS;
+  const moved = { ArrowLeft: at - stepMs, ArrowRight: at + stepMs, Home: shown.start, End: Infinity }[event.key];
   const factor = { "+": 0.5, "=": 0.5, "-": 2 }[event.key];
   if (moved !== undefined) {
-    anchor = event.shiftKey ? (anchor ?? cursor) : null;
-    point(target, moved);
+    anchor = event.shiftKey ? (anchor ?? at) : null;
+    cursor = moved;
+    isKeyboardPointing = true;
+    point(target);
     byId("spoken").textContent = byId("tip").innerText;
   } else if (factor) {
-    go(zoomed(target.chart, factor, timeAt(target.chart, cursor)));
-    point(target, 0.5);
+    const zoom = zoomed(shown, factor, at);
+    release();
+    isKeyboardPointing = true;
+    awaited = zoom.shown;
+    go(zoom.changes);
   } else if (event.key === "Enter") choose(target);
   else return;
   event.preventDefault();
@@ -129,8 +158,13 @@ export function watchCharts() {
   }
   document.addEventListener("keydown", onKey);
   document.addEventListener("pointercancel", release);
-  document.addEventListener("scroll", release);
+  document.addEventListener("scroll", () => {
+    const target = targetOf(document.activeElement);
+    if (target && isKeyboardPointing) point(target);
+    else release();
+  });
   document.addEventListener("focusout", (event) => {
-    if (targetOf(event)?.element.matches(":not(:hover)") && !document.querySelector(".chart:active")) release();
+    const hasLeft = targetOf(event.target)?.element.matches(":not(:hover)");
+    if (hasLeft && !document.querySelector(".chart:active")) release();
   });
 }

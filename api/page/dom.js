@@ -59,18 +59,17 @@ export function update(shown, wanted) {
 /** @param {Element} shown @param {Element} wanted */
 function updateElement(shown, wanted) {
   const choice = wanted instanceof HTMLSelectElement ? wanted.value : null;
-  if (
-    shown instanceof HTMLInputElement &&
-    wanted instanceof HTMLInputElement &&
-    !shown.form?.matches(":focus-within")
-  ) {
-    shown.value = wanted.value;
+  if (shown instanceof HTMLInputElement && wanted instanceof HTMLInputElement) {
+    const isBeingTyped = shown.closest("details[open]") || shown.value.trim() === wanted.value;
+    if (!isBeingTyped) shown.value = wanted.value;
   }
   const staysOpen = shown.className === wanted.className;
   for (const name of shown.getAttributeNames()) {
     if (!wanted.hasAttribute(name) && !(name === "open" && staysOpen)) shown.removeAttribute(name);
   }
   for (const { name, value } of wanted.attributes) {
+    // A field's `value` attribute also changes what it shows, until someone has finished typing.
+    if (name === "value" && shown instanceof HTMLInputElement) continue;
     if (shown.getAttribute(name) !== value) shown.setAttribute(name, value);
   }
   update(shown, wanted);

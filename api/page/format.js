@@ -4,6 +4,7 @@ export const SECOND = 1000;
 export const MINUTE = 60 * SECOND;
 export const HOUR = 60 * MINUTE;
 export const DAY = 24 * HOUR;
+const JOULES_PER_KWH = 3.6e6;
 
 /** @param {Figure | undefined} value @param {string} unit @param {number} decimals */
 export function figure(value, unit = "", decimals = 0) {
@@ -24,18 +25,44 @@ export const celsius = (value) => figure(value, " °C");
 /** @param {Figure | undefined} value */
 export const watts = (value) => (value && value >= 10_000 ? rounded(value / 1000, " kW") : figure(value, " W"));
 
-/** @param {Figure | undefined} mib */
+/** @param {Figure | undefined} value */
+export const energy = (value) => rounded(value, " kWh");
+/** @param {Figure | undefined} value */
+export const seconds = (value) => (typeof value === "number" ? duration(value * SECOND) : "–");
+
+/** Never in MiB, so that a column's figures compare at a glance. @param {Figure | undefined} mib */
 export function memory(mib) {
-  if (!mib || Math.abs(mib) < 1024) return figure(mib, " MiB");
-  return mib < 1024 ** 2 ? rounded(mib / 1024, " GiB") : rounded(mib / 1024 ** 2, " TiB");
+  if (typeof mib !== "number") return "–";
+  return Math.abs(mib) < 1024 ** 2 ? rounded(mib / 1024, " GiB") : rounded(mib / 1024 ** 2, " TiB");
 }
 
-/** The way to print a metric that has this unit in the catalogue. @param {string} unit @returns {Chart["format"]} */
-export function inUnit(unit) {
-  /** @type {Record<string, Chart["format"]>} */
-  const special = { percent, celsius, watts, MiB: memory };
-  const bare = ["count", "flag", "mask", "state", "generation"].includes(unit);
-  return special[unit] ?? ((value) => rounded(value, bare ? "" : ` ${unit}`));
+/** @param {Figure | undefined} kib A second's. */
+function traffic(kib) {
+  if (typeof kib !== "number") return "–";
+  const power = kib >= 1024 ** 2 ? 2 : kib >= 1024 ? 1 : 0;
+  return rounded(kib / 1024 ** power, ` ${"KMG"[power]}iB/s`);
+}
+
+/** By the unit that ends a name. @type {Record<string, Chart["format"]>} */
+const UNITS = {
+  percent,
+  celsius,
+  watts,
+  seconds,
+  mib: memory,
+  mib_per_hour: (value) => `${memory(value)}/h`,
+  joules: (value) => energy(value && value / JOULES_PER_KWH),
+  mhz: (value) => figure(value, " MHz"),
+  kbps: traffic,
+  mbps: (value) => traffic(value && value * 1024),
+};
+
+/** A metric or a piece of evidence: its name without the unit, and how to print its values. @param {string} name */
+export function quantity(name) {
+  const unit = Object.keys(UNITS).find((unit) => name.endsWith(`_${unit}`));
+  /** @type {Chart["format"]} */
+  const format = unit ? UNITS[unit] : (value) => rounded(value);
+  return { title: words(unit ? name.slice(0, -unit.length - 1) : name), format };
 }
 
 /** @param {number} count @param {string} noun */
@@ -51,7 +78,7 @@ export function duration(ms) {
     [SECOND, "s"],
   ];
   const largest = units.findIndex(([size]) => ms >= size);
-  if (largest < 0) return `${Math.round(ms)}ms`;
+  if (largest < 0) return ms ? `${Math.round(ms)}ms` : "0s";
   const [[size, name], minor] = units.slice(largest);
   const rest = minor ? Math.floor((ms % size) / minor[0]) : 0;
   return `${Math.floor(ms / size)}${name}${rest ? ` ${rest}${minor[1]}` : ""}`;
@@ -67,9 +94,13 @@ export function time(at, withSeconds = false) {
   return timeParts(at, { year, month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", second });
 }
 
-/** One of the API's sentences, with its UTC times as local ones. @param {string} text */
-export const inLocalTime = (text) =>
-  text.replace(/\d{4}-\d\d-\d\dT[\d:.]+Z/g, (at) => (Number.isNaN(Date.parse(at)) ? at : time(at)));
+/** One of the API's sentences, with times, sizes and containers as the page shows them. @param {string} text */
+export const forPeople = (text) =>
+  text
+    .replace(/\d{4}-\d\d-\d\dT[\d:.]+Z/g, (at) => (Number.isNaN(Date.parse(at)) ? at : time(at)))
+    .replace(/\b(\d+(?:\.\d+)?) (of|to) (?=[\d.]+ MiB)/g, (_, mib, word) => `${memory(Number(mib))} ${word} `)
+    .replace(/\b(\d+(?:\.\d+)?) MiB\b(?!\/s)/g, (_, mib) => memory(Number(mib)))
+    .replace(/\b([0-9a-f]{12})[0-9a-f]{52}\b/g, "$1");
 
 /** A time for the address, which means the same in every zone. @param {number} ms */
 export const stamp = (ms) => new Date(Math.round(ms)).toISOString().replace(".000Z", "Z");
@@ -78,12 +109,12 @@ export const stamp = (ms) => new Date(Math.round(ms)).toISOString().replace(".00
 export function words(name) {
   const spaced = name
     .replaceAll("_", " ")
-    .replace(/\b(gpus?|xid|ecc|mig|sm|dram|tx|rx)\b/g, (word) => word.toUpperCase());
-  const spelt = spaced
+    .replace(/\b(gpus?|cpu|io|xid|ecc|mig|oom|sm|dram|tx|rx)\b/g, (word) => word.toUpperCase());
+  const cased = spaced
     .replace("GPUS", "GPUs")
-    .replace(/\bmib\b/g, "MiB")
-    .replace(/\bmhz\b/g, "MHz");
-  const cased = spelt.replace(/\bpcie\b/g, "PCIe").replace(/\bnvlink\b/g, "NVLink");
+    .replace(/^others /, "others' ")
+    .replace(/\bpcie\b/g, "PCIe")
+    .replace(/\bnvlink\b/g, "NVLink");
   return cased.charAt(0).toUpperCase() + cased.slice(1);
 }
 
@@ -91,7 +122,14 @@ export function words(name) {
 export function gpuLabel(gpu) {
   const index = gpu.index ?? gpu.last_index;
   if (gpu.is_mig) return `MIG ${gpu.mig_profile ?? gpu.uuid?.slice(4, 12)}`;
-  return index === undefined ? (gpu.uuid?.slice(0, 12) ?? "") : `GPU ${index}`;
+  return typeof index !== "number" ? (gpu.uuid?.slice(0, 12) ?? "") : `GPU ${index}`;
+}
+
+/** Ascending indices in runs, such as `0-3`. @param {number[]} indices */
+export function ranges(indices) {
+  const firsts = indices.filter((index) => !indices.includes(index - 1));
+  const lasts = indices.filter((index) => !indices.includes(index + 1));
+  return firsts.map((first, run) => (first === lasts[run] ? String(first) : `${first}-${lasts[run]}`));
 }
 
 /** A GPU's identity. @param {Partial<Gpu>} gpu */

@@ -2,28 +2,44 @@
 
 import { link, toHost, toView, toWindow } from "./address.js";
 import { hasToken, offers } from "./api.js";
-import { zoomed } from "./cursor.js";
 import { h, svg } from "./dom.js";
-import { MINUTE, duration, gpuLabel, memory, time, timeParts } from "./format.js";
+import { MINUTE, duration, figure, forPeople, gpuLabel, time, timeParts } from "./format.js";
 import { choice, notice, sentence } from "./parts.js";
+import { canZoomOut, zoomed } from "./zoom.js";
 
 const WINDOWS = ["15m", "1h", "6h", "24h", "7d", "30d", "all"];
 /** Past this many, a GPU is picked from its host's view. */
 const MOST_GPUS_LISTED = 64;
+const ZOOM_OUT = 3;
+const TYPED_YEARS = { min: "1970-01-02T00:00", max: "2999-12-31T00:00" };
 
 const brand = () =>
   h("a.brand", { href: "#" }, h("img", { src: "page/icon.svg", alt: "", width: 24, height: 24 }), "gpulore");
 
-/** @param {Context} context */
-function header({ state, status, live, survey, manyHosts }) {
-  /** @type {[string | null, string, boolean][]} */
-  const views = [
+/** Each view's name in the address, its title, and whether it is offered. @param {Context} context @returns {[string | null, string, boolean][]} */
+function viewsOf({ state, manyHosts }) {
+  return [
     [null, manyHosts && !state.host ? "Hosts" : "GPUs", true],
+    ["jobs", "Jobs", offers("jobs")],
     ["processes", "Processes", offers("process-history")],
     ["usage", "Usage", offers("usage")],
     ["events", "Events", offers("events")],
   ];
-  const tabs = views.map(
+}
+
+/** For the browser's tab and history. @param {Context} context */
+export function title(context) {
+  const { state, gpus, hosts } = context;
+  const view = viewsOf(context).find(([name]) => name === (state.view ?? null));
+  const gpu = gpus.find(({ uuid, index }) => (state.uuid ? uuid === state.uuid : String(index) === state.index));
+  const parts = state.job ? [state.job] : [(state.view || !gpu) && view?.[1], gpu && gpuLabel(gpu)];
+  return [...parts, state.host ?? (hosts.length === 1 && hosts[0]), "gpulore"].filter(Boolean).join(" · ");
+}
+
+/** @param {Context} context */
+function header(context) {
+  const { state, status, live, survey } = context;
+  const tabs = viewsOf(context).map(
     ([view, title, shown]) =>
       shown && h("a", { href: link(toView(view)), "aria-current": (state.view ?? null) === view && "page" }, title),
   );
@@ -54,10 +70,9 @@ function header({ state, status, live, survey, manyHosts }) {
 
 /** @param {Context} context */
 function scope({ state, gpus, hosts, manyHosts }) {
-  const hostOptions = [
-    ["", manyHosts || state.host ? "All" : (gpus[0]?.host ?? "All")],
-    ...hosts.map((host) => [host, host]),
-  ];
+  const names = [...new Set([...hosts, ...(state.host ? [state.host] : [])])];
+  const hostOptions = [["", "All"], ...names.map((host) => [host, host])];
+  const onlyHost = !state.host && !manyHosts ? gpus[0]?.host : null;
   const gpuOptions = gpus.map((gpu) => [gpu.uuid ? `uuid:${gpu.uuid}` : `index:${gpu.index}`, gpuLabel(gpu)]);
   const byIndex = gpus.find((gpu) => String(gpu.index) === state.index)?.uuid;
   const uuid = state.uuid ?? byIndex;
@@ -68,7 +83,8 @@ function scope({ state, gpus, hosts, manyHosts }) {
   return h(
     "div.scope",
     {},
-    hosts.length > 1 ? choice("Host", "host", hostOptions, state.host ?? "") : h("h1", {}, hosts[0] ?? "This machine"),
+    h("h1", { hidden: names.length > 1 && !onlyHost }, onlyHost ?? names[0] ?? "This machine"),
+    names.length > 1 && choice("Host", "host", hostOptions, state.host ?? ""),
     listsGpus && choice("GPU", "gpu", [["", "All"], ...gpuOptions], chosen),
     !listsGpus && chosen && gpus.length > 1 && h("a.button", { href: link(toHost(state.host ?? null)) }, "All GPUs"),
   );
@@ -78,7 +94,7 @@ function scope({ state, gpus, hosts, manyHosts }) {
 const asField = (at) => new Date(at - new Date(at).getTimezoneOffset() * MINUTE).toISOString().slice(0, 19);
 
 /** @param {Context} context */
-function windowPicker({ when, survey }) {
+function windowPicker({ when, shown: span }) {
   const presets = WINDOWS.map((window) =>
     h(
       "a",
@@ -86,17 +102,22 @@ function windowPicker({ when, survey }) {
       window,
     ),
   );
-  const span = survey.answer && { start: Date.parse(survey.answer.start), end: Date.parse(survey.answer.end) };
-  const withSeconds = span && span.end - span.start < 15 * MINUTE;
+  const withSeconds = span !== null && span.end - span.start < 15 * MINUTE;
   /** @param {string} label @param {"start" | "end"} name */
   const field = (label, name) =>
     h(
       "label",
       {},
       label,
-      h("input", { type: "datetime-local", step: 1, name, required: true, value: span && asField(span[name]) }),
+      h("input", {
+        type: "datetime-local",
+        step: 1,
+        ...TYPED_YEARS,
+        name,
+        required: true,
+        value: span && asField(span[name]),
+      }),
     );
-  const endsNow = !when.end && when.window !== "all" && !(when.start && when.window);
   return h(
     "div.when",
     {},
@@ -106,11 +127,13 @@ function windowPicker({ when, survey }) {
       h(
         "summary.button",
         {},
-        span ? `${time(span.start, withSeconds)} – ${endsNow ? "now" : time(span.end, withSeconds)}` : "Pick a range",
+        span
+          ? `${time(span.start, withSeconds)} – ${span.follows ? "now" : time(span.end, withSeconds)}`
+          : "Pick a range",
       ),
       h("form.card", { name: "range" }, field("From", "start"), field("To", "end"), h("button.primary", {}, "Show")),
     ),
-    span && h("a.button", { href: link(zoomed(span, 3)) }, "Zoom out"),
+    h("a.button", { href: span && canZoomOut(span) && link(zoomed(span, ZOOM_OUT).changes) }, "Zoom out"),
     h("nav.presets", { "aria-label": "Window" }, presets),
   );
 }
@@ -122,7 +145,7 @@ function warnings({ live, status, survey, state }) {
     return notice("warning", title, sentence(live.problem));
   }
   const stopped = status.answer && !status.answer.collecting && !status.answer.fleet;
-  return stopped && notice("warning", "Not recording.", status.answer?.notes.join(" "));
+  return stopped && notice("warning", "Not recording.", forPeople(status.answer?.notes.join(" ") ?? ""));
 }
 
 /** @param {Context} context */
@@ -132,7 +155,7 @@ function footer({ status: { answer } }) {
     answer && `gpulore ${answer.version}`,
     answer?.interval_seconds && `a sample every ${duration(answer.interval_seconds * 1000)}`,
     answer?.oldest_sample_at && `history since ${time(answer.oldest_sample_at)}`,
-    answer?.store_bytes && `${memory(Math.ceil(answer.store_bytes / 2 ** 20))} on disk`,
+    answer?.store_bytes && `${figure(Math.ceil(answer.store_bytes / 1e6))} MB on disk`,
     `times in ${zone}`,
   ];
   const failing = answer?.sources.filter((source) => !source.ok) ?? [];
@@ -148,7 +171,7 @@ function footer({ status: { answer } }) {
         h(
           "ul",
           {},
-          failing.map((source) => h("li", {}, `${source.name}: ${source.detail}`)),
+          failing.map((source) => h("li", {}, `${source.name}: ${forPeople(source.detail)}`)),
         ),
       ),
   );
@@ -156,7 +179,8 @@ function footer({ status: { answer } }) {
 
 /** @param {Context} context @param {Child} view @param {Child} moment */
 export function frame(context, view, moment) {
-  const controls = h("div.controls", {}, scope(context), windowPicker(context));
+  // A job has GPUs and a window of its own.
+  const controls = h("div.controls", { hidden: Boolean(context.state.job) }, scope(context), windowPicker(context));
   const main = h("main", {}, controls, h("div.warnings", {}, warnings(context)), h("div.view", {}, view));
   return h("div", {}, header(context), main, footer(context), moment);
 }

@@ -1,8 +1,15 @@
 // Pieces that several views share.
 
-import { link, selecting, toGpu, toRange, toWindow } from "./address.js";
+import { link, selecting, toGpu, toJob, toWindow } from "./address.js";
+import { offers } from "./api.js";
 import { h, svg } from "./dom.js";
-import { HOUR, MINUTE, celsius, figure, gpuLabel, inLocalTime, memory, percent, stamp, time, watts } from "./format.js";
+import { figure, forPeople, gpuLabel, time } from "./format.js";
+import { around } from "./zoom.js";
+
+const MOST_PAGES = 200;
+/** Notes that tell a program how to ask otherwise, which the page's own controls do. */
+const FOR_PROGRAMS =
+  /leave out index and uuid|raise limit|summed as "other"|seconds_by_flag|Steps were lengthened|give an instance's uuid/;
 
 /** @param {string} title @param {...Child} body */
 export const empty = (title, ...body) => h("div.empty", {}, h("h2", {}, title), body);
@@ -11,32 +18,40 @@ export const empty = (title, ...body) => h("div.empty", {}, h("h2", {}, title), 
 export const notice = (severity, title, ...body) => h(`p.notice.${severity}`, {}, h("strong", {}, title), " ", body);
 
 /** The API's messages begin in lower case and have no full stop. @param {string} text */
-export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1) + (text.endsWith(".") ? "" : ".");
+export const sentence = (text) =>
+  forPeople(text.charAt(0).toUpperCase() + text.slice(1) + (text.endsWith(".") ? "" : "."));
+
+/** Advice, with the commands that it quotes set apart. @param {string} text */
+export const withCode = (text) =>
+  forPeople(text)
+    .split(/`([^`]+)`/)
+    .map((part, place) => (place % 2 ? h("code", {}, part) : part));
 
 /** @param {Outcome<unknown>} outcome @param {string} what */
-export function failure({ problem = "", off }, what) {
-  const wayOut = !off && h("a.button", { href: "#" }, "Start over");
-  return empty(`${what} cannot be shown`, h("p", {}, sentence(problem)), wayOut);
+export function failure({ problem = "", off }, what, wayOut = h("a.button", { href: "#" }, "Start over")) {
+  return empty(`${what} cannot be shown`, h("p", {}, sentence(problem)), !off && wayOut);
 }
 
 /** For a window without samples: what the store holds instead. @param {Context} context */
-export function noData({ status, state }) {
-  const { oldest_sample_at: oldest, newest_sample_at: newest } = status.answer ?? {};
+export function noData({ status, state, shown }) {
+  const oldest = status.answer?.oldest_sample_at;
   if (status.answer && !oldest) {
     const remedy = "Samples appear here as soon as a GPU is read. To look at an nvidia-smi log, run gpulore import.";
     return empty("Nothing has been recorded yet", h("p", {}, remedy));
   }
   return empty(
     "No samples in this window",
-    oldest && newest && h("p", {}, `The store holds ${time(oldest)} to ${time(newest)}.`),
+    shown &&
+      !status.answer?.fleet &&
+      h("p", {}, `The store holds ${time(shown.stored.start)} to ${time(shown.stored.end)}.`),
     state.window !== "all" && h("a.button", { href: link(toWindow("all")) }, "Show all that is stored"),
   );
 }
 
-/** What the answers say about themselves, but for the hint on asking about all GPUs. @param {...Outcome<Envelope>} outcomes */
+/** What the answers say about themselves. @param {...Outcome<Envelope>} outcomes */
 export function notesOf(...outcomes) {
   const all = new Set(outcomes.flatMap((outcome) => outcome.answer?.notes ?? []));
-  return [...all].filter((note) => !note.includes("leave out index and uuid")).map(inLocalTime);
+  return [...all].filter((note) => !FOR_PROGRAMS.test(note)).map(forPeople);
 }
 
 /** @param {...Outcome<Envelope>} outcomes */
@@ -48,25 +63,16 @@ export function notes(...outcomes) {
   );
 }
 
-/** @param {[label: string, value: string, aside?: string][]} items */
+/** @param {([label: string, value: string, aside?: string] | false)[]} items */
 export function tiles(items) {
   /** @param {[string, string, string?]} item */
   const tile = ([label, value, aside]) =>
     h("div", {}, h("dt", {}, label), h("dd", {}, value, aside && h("small", {}, ` ${aside}`)));
-  return h("dl.tiles", {}, items.map(tile));
-}
-
-/** @param {Answers["summary"] | undefined} summary */
-export function totals(summary) {
-  if (!summary) return h("div", { hidden: true });
-  const total = summary.total_memory_total_mib;
-  return tiles([
-    ["GPUs reporting", figure(summary.ok_count), `of ${figure(summary.device_count)}`],
-    ["Utilization", percent(summary.avg_gpu_utilization)],
-    ["Memory", memory(summary.total_memory_used_mib), total ? `of ${memory(total)}` : undefined],
-    ["Power", watts(summary.total_power_draw_watts)],
-    ["Hottest", celsius(summary.max_temperature_celsius)],
-  ]);
+  return h(
+    "dl.tiles",
+    {},
+    items.map((item) => item && tile(item)),
+  );
 }
 
 /**
@@ -91,10 +97,11 @@ export function table(headings, rows) {
   return h("table", {}, h("thead", {}, head), h("tbody", {}, rows.map(row)));
 }
 
-/** Shares of a whole, side by side, each with its class. @param {Record<string, number>} shares */
-export function bar(shares) {
+/** Parts of a whole, side by side, each with its class. @param {Record<string, number>} amounts */
+export function bar(amounts, whole = 1) {
   let left = 0;
-  const parts = Object.entries(shares).map(([name, share]) => {
+  const parts = Object.entries(amounts).map(([name, amount]) => {
+    const share = amount / whole;
     left += share;
     return svg(`rect.${name}`, { x: `${100 * (left - share)}%`, width: `${100 * share}%`, height: "100%" });
   });
@@ -116,15 +123,51 @@ export function search(label, value) {
   );
 }
 
-/** The address's limit on a list. @param {State} state @param {number} usual @param {number} most */
-export const limitOf = (state, usual, most) => Math.min(Math.max(Math.floor(Number(state.limit)) || usual, 1), most);
+/** How many rows to ask for, to have the address's page of a list. @param {State} state @param {number} size */
+export const rowsUpToPage = (state, size) =>
+  size * Math.min(Math.max(Math.floor(Number(state.page)) || 1, 1), MOST_PAGES);
 
-/** @param {number} shown @param {number} count @param {number} most */
-export function more(shown, count, most) {
-  if (shown >= count) return null;
-  const button = shown < most && h("a.button", { href: link({ limit: Math.min(4 * shown, most) }) }, "Show more");
-  return h("p.more", {}, `${figure(shown)} of ${figure(count)} shown `, button);
+/**
+ * The address's page of a list, and the way to the others.
+ * @template Row @param {State} state @param {Row[]} all The list, at least up to that page.
+ * @param {number} size @param {number} count The list's whole length.
+ */
+export function paged(state, all, size, count = all.length) {
+  const asked = rowsUpToPage(state, size);
+  const page = Math.max(1, Math.min(asked / size, Math.ceil(all.length / size)));
+  const first = (page - 1) * size;
+  const rows = all.slice(first, first + size);
+  const last = first + rows.length;
+  // The API's lists end somewhere.
+  const isAtLimit = last === all.length && (last < asked || page === MOST_PAGES);
+  const pager =
+    count > size &&
+    h(
+      "nav.more",
+      { "aria-label": "Pages" },
+      h("a.button", { href: page > 1 && link({ page: page - 1 }) }, "Previous"),
+      ` ${figure(first + 1)} to ${figure(last)} of ${figure(count)} `,
+      h("a.button", { href: last < count && !isAtLimit && link({ page: page + 1 }) }, "Next"),
+      last < count && isAtLimit && h("p", {}, "To see the rest, search or choose a shorter window."),
+    );
+  return { rows, pager };
 }
+
+/**
+ * For a search that finds nothing in the window.
+ * @param {string} title @param {{start: string, end: string | null}[]} elsewhere The matches in all that is stored.
+ */
+export function noMatch(title, elsewhere) {
+  const latest = elsewhere.toSorted((a, b) => Date.parse(a.start) - Date.parse(b.start)).at(-1);
+  if (!latest) return empty(title);
+  const href = link(around(Date.parse(latest.start), latest.end === null ? null : Date.parse(latest.end)));
+  const when = `The latest match outside it ran from ${time(latest.start)} to ${latest.end ? time(latest.end) : "now"}.`;
+  return empty(`${title} in this window`, h("p", {}, when), h("a.button", { href }, "Show that time"));
+}
+
+/** @param {boolean | undefined} isPartial */
+export const searchHint = (isPartial) =>
+  isPartial && h("p.hint", {}, "This list is long, so far down it only a program, or a whole id or name, is found.");
 
 /** @param {Context} context @param {Partial<Gpu>} gpu */
 export function gpuLink({ manyHosts, state }, gpu) {
@@ -135,13 +178,14 @@ export function gpuLink({ manyHosts, state }, gpu) {
     : h("span.quiet", {}, host || "Machine");
 }
 
-/** The charts around a moment, with that moment picked. @param {Partial<Gpu>} gpu @param {string} at @param {string | null} until */
-export function momentLink(gpu, at, until = at) {
-  const start = Date.parse(at);
-  const end = until ? Date.parse(until) : Date.now();
-  const margin = Math.min(Math.max((end - start) / 4, 10 * MINUTE), 2 * HOUR);
-  const range = toRange(stamp(start - margin), end + margin < Date.now() ? stamp(end + margin) : null);
-  return link({ ...toGpu({}), ...selecting(gpu), ...range, at });
+/**
+ * The charts around a stretch of time, with its beginning picked.
+ * @param {Partial<Gpu>} gpu @param {string} at @param {string | null} until Null if it goes on.
+ * @param {number} [latest] The margin does not pass this time.
+ */
+export function toMoment(gpu, at, until, latest) {
+  const range = around(Date.parse(at), until === null ? null : Date.parse(until), latest);
+  return { ...toGpu({}), ...selecting(gpu), ...range, at };
 }
 
 /** @param {Process} process @returns {Partial<Gpu>} */
@@ -157,12 +201,23 @@ export function processName({ name, script, pid }) {
   );
 }
 
-/** @param {Process} process */
-export function owner({ user, namespace, pod, slurm_job: job, container_id: container }) {
-  const place = pod
-    ? `pod ${namespace ? `${namespace}/` : ""}${pod}`
+/** @param {Partial<Omit<Process, "host">>} process @param {string} [ran] A time in its life. */
+export function owner({ user, namespace, pod, slurm_job: job, container_id: container, job_id: id }, ran) {
+  const place = id?.startsWith("run:")
+    ? id
     : job
       ? `Slurm job ${job}`
-      : container && `container ${container.slice(0, 12)}`;
-  return h("span.owner", {}, user ?? (place ? "" : "owner unknown"), place && h("span.quiet", {}, ` ${place}`));
+      : pod
+        ? `pod ${namespace ? `${namespace}/` : ""}${pod}`
+        : container && `container ${container.slice(0, 12)}`;
+  const where = jobLink(id, ran, place || undefined) ?? h("span.quiet", {}, place);
+  return h("span.owner", {}, user ?? (place ? "" : "owner unknown"), " ", where);
+}
+
+/**
+ * A link to a job's page, if this server has one.
+ * @param {string | null | undefined} id @param {string} [ran] A time in its life. @param {string} [text]
+ */
+export function jobLink(id, ran, text) {
+  return id && offers("job") ? h("a.job-link", { href: link(toJob(id, ran)) }, text ?? id) : null;
 }

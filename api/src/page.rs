@@ -18,9 +18,10 @@ const FILES: &[(&str, &str, &str)] = files! {
     "image/svg+xml": "icon.svg";
     "text/css; charset=utf-8": "style.css", "views.css";
     "text/javascript; charset=utf-8":
-        "address.js", "api.js", "chart.js", "context.js", "cursor.js", "dom.js", "format.js", "frame.js", "main.js",
-        "parts.js", "views/events.js", "views/gpus.js", "views/hosts.js", "views/moment.js", "views/processes.js",
-        "views/usage.js", "views/verdict.js";
+        "address.js", "api.js", "chart.js", "connection.js", "context.js", "cursor.js", "dom.js", "format.js",
+        "frame.js", "main.js", "parts.js", "search.js", "zoom.js", "views/events.js", "views/gpus.js", "views/hosts.js",
+        "views/job.js", "views/jobs.js", "views/moment.js", "views/processes.js", "views/readings.js",
+        "views/totals.js", "views/usage.js", "views/usage-chart.js", "views/verdict.js";
 };
 
 pub(crate) fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {

@@ -1,4 +1,5 @@
 import pytest
+from browsing import browser, crowd, demo, night, page  # noqa: F401
 from harness import Node, VictoriaMetrics
 
 

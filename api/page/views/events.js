@@ -1,12 +1,13 @@
 // What happened, newest first.
 
+import { link } from "../address.js";
 import { ask, offers } from "../api.js";
 import { h } from "../dom.js";
-import { counted, duration, figure, time, words } from "../format.js";
-import { choice, empty, failure, gpuLink, limitOf, momentLink, more, notes, table } from "../parts.js";
+import { counted, duration, figure, forPeople, gpuKey, time, words } from "../format.js";
+import { choice, empty, failure, gpuLink, notes, owner, paged, rowsUpToPage, table, toMoment } from "../parts.js";
 
-const EVENTS_AT_FIRST = 50;
-const MOST_EVENTS = 1000;
+const EVENTS_A_PAGE = 50;
+const MOST_MARKS = 300;
 const SEVERITIES = [
   ["", "Any"],
   ["warning", "Warning or worse"],
@@ -21,32 +22,58 @@ const KINDS = [
 ];
 const PROCESS_KINDS = ["process_started,process_exited", "Processes starting and exiting"];
 
+/**
+ * Marks the episodes that go on: a slowdown without an end, and the latest loss of a GPU that is still gone.
+ * @param {Context} context @param {GpuEvent[]} events Newest first.
+ */
+function withOngoing({ live, follows }, events) {
+  const devices = follows ? (live.answer?.devices ?? []) : [];
+  const gone = new Set(devices.filter(({ status }) => status === "lost" || status === "missing").map(gpuKey));
+  return events.map((event) => {
+    const lasts = event.kind === "throttle" || (event.kind === "gpu_lost" && gone.delete(gpuKey(event)));
+    return { ...event, ongoing: lasts && !event.ended_at };
+  });
+}
+
+/** The events to mark on charts. @param {Context} context @param {Arguments} scope */
+export async function askMarks(context, scope) {
+  const outcome = await ask("events", { ...scope, limit: MOST_MARKS });
+  /** A GPU's own, and its machine's. @param {Gpu} gpu */
+  const marksOf = (gpu) =>
+    withOngoing(context, outcome.answer?.events ?? []).filter(
+      (event) => gpuKey(event) === gpuKey(gpu) || (!event.uuid && event.index === null && event.host === gpu.host),
+    );
+  return { outcome, marksOf };
+}
+
+/** @param {Context} context @param {GpuEvent} event */
+function row(context, event) {
+  const { at, ended_at: ended, ongoing, pid, occurrences } = event;
+  const program = [event.process_name, event.script].filter(Boolean).join(" ");
+  const asides = [pid !== undefined && `${program} pid ${pid}`.trim(), occurrences && `${figure(occurrences)} times`];
+  return [
+    h("a.time", { href: link(toMoment(event, at, ongoing ? null : (ended ?? at))) }, time(at, true)),
+    h(`strong.severity.${event.severity}`, {}, h("span.unseen", {}, `${event.severity}: `), words(event.kind)),
+    gpuLink(context, event),
+    [
+      forPeople(event.message),
+      h("span.quiet", {}, ` ${asides.filter(Boolean).join(" · ")} `),
+      event.job_id && owner(event, at),
+    ],
+    ongoing ? h(`span.flag.${event.severity}`, {}, "ongoing") : ended && duration(Date.parse(ended) - Date.parse(at)),
+  ];
+}
+
 /** @param {Context} context */
 export async function eventsView(context) {
-  const { state, which, when, freshMs } = context;
-  const limit = limitOf(state, EVENTS_AT_FIRST, MOST_EVENTS);
-  const outcome = await ask(
-    "events",
-    { ...which, ...when, kinds: state.kinds, min_severity: state.severity, limit },
-    freshMs,
-  );
+  const { state, which, when } = context;
+  const limit = rowsUpToPage(state, EVENTS_A_PAGE);
+  const outcome = await ask("events", { ...which, ...when, kinds: state.kinds, min_severity: state.severity, limit });
   return () => {
     if (!outcome.answer) return failure(outcome, "Events");
     const { events, count } = outcome.answer;
-    const rows = events.map((event) => {
-      const { at, ended_at: ended, pid, occurrences } = event;
-      const asides = [
-        pid !== undefined && `${event.process_name ?? ""} pid ${pid}`.trim(),
-        occurrences && `${figure(occurrences)} times`,
-      ];
-      return [
-        h("a.time", { href: momentLink(event, at, ended ?? at) }, time(at, true)),
-        h(`strong.severity.${event.severity}`, {}, h("span.unseen", {}, `${event.severity}: `), words(event.kind)),
-        gpuLink(context, event),
-        [event.message, h("span.quiet", {}, ` ${asides.filter(Boolean).join(" · ")}`)],
-        ended && duration(Date.parse(ended) - Date.parse(at)),
-      ];
-    });
+    const page = paged(state, withOngoing(context, events), EVENTS_A_PAGE, count);
+    const rows = page.rows.map((event) => row(context, event));
     const toolbar = h(
       "div.toolbar",
       {},
@@ -57,6 +84,6 @@ export async function eventsView(context) {
     const list = rows.length
       ? table(["When", "What", "Where", "Details", ">Lasted"], rows)
       : empty("No such event in this window");
-    return [h("section.card.list.events", {}, toolbar, list, more(rows.length, count, MOST_EVENTS)), notes(outcome)];
+    return [h("section.card.list.events", {}, toolbar, list, page.pager), notes(outcome)];
   };
 }

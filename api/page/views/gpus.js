@@ -4,16 +4,19 @@ import { link, selecting, toGpu } from "../address.js";
 import { ask } from "../api.js";
 import { axis, draw, gridOf } from "../chart.js";
 import { h } from "../dom.js";
-import { celsius, figure, gpuKey, gpuLabel, inUnit, memory, percent, time, watts, words } from "../format.js";
-import { failure, noData, notes, totals } from "../parts.js";
+import { celsius, gpuKey, gpuLabel, memory, percent, time, watts } from "../format.js";
+import { failure, jobLink, noData, notes, paged } from "../parts.js";
+import { askMarks } from "./events.js";
+import { gpuMetrics, plotsOf, readingsCard } from "./readings.js";
+import { askTotals } from "./totals.js";
 import { diagnose, verdictCard } from "./verdict.js";
 
 const GPUS_A_PAGE = 16;
-const MOST_MARKS = 300;
+const MOST_HOLDERS = 2;
 
-/** @typedef {{name: string, title: string, format: Chart["format"], limit?: string, top: number}} Shown */
-/** @type {Shown[]} */
-const MAIN = [
+/** @typedef {{name: string, title: string, format: Chart["format"], limit?: string, top: number}} Main */
+/** @type {Main[]} */
+export const MAIN = [
   { name: "gpu_utilization_percent", title: "Utilization", format: percent, top: 100 },
   { name: "memory_used_mib", title: "Memory", format: memory, limit: "memory_total_mib", top: 0 },
   { name: "power_draw_watts", title: "Power", format: watts, limit: "power_limit_watts", top: 0 },
@@ -21,11 +24,17 @@ const MAIN = [
 ];
 /** Reasons for lower clocks that are a fault, and not the GPU's ordinary economy. */
 const SLOWDOWNS = ["hw_slowdown", "sw_thermal_slowdown", "hw_thermal_slowdown", "hw_power_brake_slowdown"];
+/** @type {Record<string, Severity>} */
+const STATUSES = { unobserved: "info", asleep: "info", stale: "warning" };
 
-/** @typedef {{gpu: Gpu, readings?: Device & Partial<Readings>, history: Outcome<Answers["history"]>}} Row */
-
-/** A metric's name without its unit, which its values carry. @param {string} metric */
-const titleOf = (metric) => words(metric.replace(/_(percent|mib|celsius|watts|joules|mhz|kbps|mbps|seconds)$/, ""));
+/**
+ * @typedef {object} Row
+ * @property {Gpu} gpu
+ * @property {Outcome<Answers["history"]>} history
+ * @property {Device & Partial<Readings>} [readings] Of the picked moment, or else of now.
+ * @property {Record<string, Statistics>} [statistics]
+ * @property {GpuEvent[]} marks
+ */
 
 /** @param {Row} row @param {string | undefined} metric */
 function valueOf({ readings }, metric) {
@@ -36,6 +45,10 @@ function valueOf({ readings }, metric) {
 /** @param {Row} row @param {string} metric */
 const seriesOf = ({ gpu, history }, metric) =>
   history.answer?.series.find((series) => series.metric === metric && gpuKey(series) === gpuKey(gpu));
+
+/** @param {Figure[]} values */
+export const highest = (values) =>
+  values.reduce((most, value) => (value === null ? most : Math.max(most ?? value, value)), null);
 
 /** The GPUs that the address selects. A MIG instance is known only from the live list. @param {Context} context */
 function selected({ state, gpus, live }) {
@@ -49,193 +62,188 @@ function selected({ state, gpus, live }) {
 
 /** @param {Context} context */
 export async function gpusView(context) {
-  const { state, which, when, live, status, freshMs } = context;
+  const { state, which, when, moment, live, status } = context;
   const all = selected(context);
   const isOne = all.length === 1;
-  const extra =
-    isOne &&
-    status.answer?.metrics.find(({ name }) => name === state.metric && !MAIN.some((main) => main.name === name));
-  const shown = extra
-    ? [...MAIN, { name: extra.name, title: titleOf(extra.name), format: inUnit(extra.unit), top: 0 }]
-    : MAIN;
-  const pages = Math.ceil(all.length / GPUS_A_PAGE);
-  const page = Math.max(1, Math.min(Math.floor(Number(state.page)) || 1, pages));
+  const picked = isOne ? gpuMetrics(context).find(({ name }) => name === state.metric) : undefined;
+  const metrics = [...new Set([...MAIN, ...(picked ? [picked] : [])].map(({ name }) => name))];
+  const page = paged(state, all, GPUS_A_PAGE);
   /** @param {Arguments} gpus */
-  const history = (gpus) =>
-    ask(
-      "history",
-      { ...gpus, ...when, metrics: shown.map(({ name }) => name).join(), points: isOne ? 400 : 200 },
-      freshMs,
-    );
-  const together = pages <= 1 ? history(which) : null;
+  const history = (gpus) => ask("history", { ...gpus, ...when, metrics: metrics.join(), points: isOne ? 400 : 200 });
+  const together = page.pager ? null : history(which);
 
-  /** @param {Gpu} gpu @returns {Promise<Row>} */
+  /** @param {Gpu} gpu */
   const read = async (gpu) => {
-    const hasValues = state.at || !live.problem || live.off;
+    const hasValues = moment || !live.problem || live.off;
     const [series, readings] = await Promise.all([
       together ?? history(selecting(gpu)),
-      hasValues ? ask("metrics", { ...selecting(gpu), at: state.at }) : null,
+      hasValues ? ask("metrics", { ...selecting(gpu), at: moment }) : null,
     ]);
-    const listed = state.at ? undefined : live.answer?.devices.find((device) => gpuKey(device) === gpuKey(gpu));
-    return { gpu, history: series, readings: readings?.answer ?? /** @type {Row["readings"]} */ (listed) };
+    const listed = moment ? undefined : live.answer?.devices.find((device) => gpuKey(device) === gpuKey(gpu));
+    const isOfTheWindow = (moment || context.follows) && readings?.answer?.status === "ok";
+    const list = isOne && (await readingsCard(context, gpu, isOfTheWindow ? readings.answer : undefined));
+    return { gpu, history: series, list, readings: readings?.answer ?? /** @type {Row["readings"]} */ (listed) };
   };
-  const [rows, whole, diagnosis, events, summary] = await Promise.all([
-    Promise.all(all.slice((page - 1) * GPUS_A_PAGE, page * GPUS_A_PAGE).map(read)),
+  const [found, whole, diagnosis, events, totals] = await Promise.all([
+    Promise.all(page.rows.map(read)),
     together,
     diagnose(context),
-    ask("events", { ...which, ...when, limit: MOST_MARKS }, freshMs),
-    isOne || live.problem ? null : ask("summary", { ...which, at: state.at }),
+    askMarks(context, { ...which, ...when }),
+    askTotals(context, !isOne),
   ]);
 
   return () => {
-    const first = whole ?? rows[0].history;
+    const first = whole ?? found[0].history;
     if (first.problem && !first.off) return failure(first, "The GPUs");
-    const hasSamples = rows.some((row) =>
-      shown.some(({ name }) => seriesOf(row, name)?.mean.some((value) => value !== null)),
-    );
+    /** @type {Row[]} */
+    const rows = found.map((row) => ({
+      ...row,
+      statistics: totals.stats?.gpus.find((gpu) => gpuKey(gpu) === gpuKey(row.gpu))?.metrics,
+      marks: events.marksOf(row.gpu),
+    }));
+    // A machine whose driver does not start has a finding, and no GPU.
+    const verdict = verdictCard(context, diagnosis);
+    const hasFindings = Boolean(diagnosis.answer?.findings.length);
+    if (rows.length === 0) return first.off ? failure(first, "The GPUs") : [hasFindings && verdict, noData(context)];
+    const hasSamples = rows.some((row) => metrics.some((name) => highest(seriesOf(row, name)?.max ?? []) !== null));
     const isAlive = rows.some((row) => row.readings?.status === "ok");
-    if (rows.length === 0) return first.off ? failure(first, "The GPUs") : noData(context);
     const isLog = !status.answer?.fleet && live.answer?.devices.every((device) => device.status === "unobserved");
-    const marks = events.answer?.events ?? [];
     return [
-      verdictCard(context, diagnosis),
-      totals(summary?.answer?.ok_count ? summary.answer : undefined),
+      verdict,
+      totals.tiles(),
       h("div", {}, !hasSamples && !first.off && noData(context)),
-      (hasSamples || isAlive || first.off) &&
-        (isOne ? oneGpu(context, rows[0], shown, marks) : manyGpus(context, rows, marks)),
-      pages > 1 && pager(page, pages, all.length),
-      isOne && rows[0].readings?.unavailable && allReadings(context, rows[0]),
-      notes(isLog ? {} : live, first, events),
+      (hasSamples || isAlive || first.off) && (isOne ? oneGpu(context, rows[0], picked) : manyGpus(context, rows)),
+      page.pager,
+      found[0].list,
+      notes(isLog || !context.follows ? {} : live, first, events.outcome),
     ];
   };
 }
 
+/** Who is on a GPU now or, if nobody is, which jobs it is allocated to. @param {Device | undefined} device */
+function holders(device) {
+  const users = device?.users ?? [];
+  const jobs = users.length ? [] : (device?.allocated_to ?? []);
+  const more = Math.max(users.length, jobs.length) - MOST_HOLDERS;
+  return h(
+    "span.model.holders",
+    {},
+    users.length > 0 && `used by ${users.slice(0, MOST_HOLDERS).join(", ")}`,
+    jobs.length > 0 && ["allocated to", jobs.slice(0, MOST_HOLDERS).map((id) => [" ", jobLink(id) ?? id])],
+    more > 0 && ` and ${more} more`,
+  );
+}
+
 /** @param {Context} context @param {Row} row */
-function nameOf({ state, live }, { gpu, readings }) {
+function nameOf({ moment, follows, live }, { gpu, readings }) {
   const status = readings?.status;
   const instances = live.answer?.devices.filter((device) => device.parent_gpu && device.parent_gpu === gpu.uuid) ?? [];
   const lastSeen = readings?.last_seen && `last seen ${time(readings.last_seen, true)}`;
-  const severity = status === "unobserved" ? "info" : status === "stale" ? "warning" : "critical";
+  const when = moment ? " then" : follows ? "" : " now";
+  const isThrottled = readings?.throttle_reasons?.some((reason) => SLOWDOWNS.includes(reason));
   return h(
     "div.name",
     {},
     h("h3", {}, h("a", { href: link(toGpu(gpu)), title: gpu.uuid }, gpuLabel(gpu))),
     h("span.model", {}, gpu.name ?? readings?.name),
+    follows && !moment && holders(live.answer?.devices.find((device) => gpuKey(device) === gpuKey(gpu))),
     status &&
       status !== "ok" &&
-      (status !== "unobserved" || state.at) &&
-      h(`span.flag.${severity}`, { title: lastSeen }, status),
-    readings?.throttle_reasons?.some((reason) => SLOWDOWNS.includes(reason)) && h("span.flag.warning", {}, "throttled"),
+      (status !== "unobserved" || moment) &&
+      h(`span.flag.${STATUSES[status] ?? "critical"}`, { title: lastSeen }, status, when),
+    isThrottled && h("span.flag.warning", {}, "throttled", when),
     instances.map((instance) => h("a.flag.info", { href: link(toGpu(instance)) }, gpuLabel(instance))),
   );
 }
 
 /**
- * One metric of one GPU: its value, and its chart on the scale of all `rows`.
- * @param {Context} context @param {Row} row @param {Shown} metric
- * @param {{rows: Row[], marks: GpuEvent[], large: boolean}} among
+ * The figures above a chart. A window in the past has its own mean, and never today's value.
+ * @param {Context} context @param {Row} row @param {Main} metric @param {boolean} withLimit
  */
-function cell({ state }, row, metric, { rows, marks, large }) {
+function figures({ moment, follows }, row, { name, format, limit }, withLimit) {
+  const value = moment || follows ? valueOf(row, name) : null;
+  const lead = value ?? row.statistics?.[name]?.mean ?? null;
+  const peak = highest(seriesOf(row, name)?.max ?? []);
+  const most = withLimit ? valueOf(row, limit) : null;
+  return [
+    (lead !== null || peak === null) && h("strong", {}, format(lead)),
+    lead !== null && h("small", {}, value === null ? "mean" : moment ? "then" : "now"),
+    peak !== null && h("small.peak", {}, `peak ${format(peak)}`, most !== null && ` of ${format(most)}`),
+  ];
+}
+
+/** @param {Context} context @param {Row} row @param {Plot} plot @param {boolean} isLarge */
+function chartOf({ moment, shown }, { gpu, history, marks }, { title, ...plot }, isLarge) {
+  if (!history.answer) return null;
+  const grid = gridOf(history.answer, shown);
+  const label = `${title} of ${gpuLabel(gpu)}`;
+  const chart = { label, gpu: gpuKey(gpu), ...grid, ...plot, events: marks };
+  return [draw(`${gpuKey(gpu)} ${title}`, chart, { moment, scale: isLarge }), isLarge && axis(grid, 6)];
+}
+
+/**
+ * One metric of one GPU: its figures, and its chart on the scale of all `rows`.
+ * @param {Context} context @param {Row} row @param {Main} metric @param {Row[]} rows @param {boolean} isLarge
+ */
+function cell(context, row, metric, rows, isLarge) {
   const { name, title, format } = metric;
-  const [value, limit] = [valueOf(row, name), valueOf(row, metric.limit)];
   const columns = seriesOf(row, name);
   const peaks = rows.flatMap((other) => [valueOf(other, metric.limit), ...(seriesOf(other, name)?.max ?? [])]);
-  const top = Math.max(
-    metric.top,
-    limit ?? peaks.reduce((/** @type {number} */ most, peak) => Math.max(most, peak ?? 0), 0),
-  );
-  const events = marks.filter(
-    (event) => gpuKey(event) === gpuKey(row.gpu) || (!gpuLabel(event) && event.host === row.gpu.host),
-  );
-  const grid = row.history.answer && gridOf(row.history.answer);
-  const label = `${title} of ${gpuLabel(row.gpu)}`;
-  const peak = columns?.max?.reduce((most, step) => (step === null ? most : Math.max(most ?? step, step)), null);
-  const aside =
-    value !== null ? limit !== null && `of ${format(limit)}` : typeof peak === "number" && `peak ${format(peak)}`;
-  const options = { moment: state.at, tabbable: large || metric === MAIN[0], scale: large };
+  const top = Math.max(metric.top, valueOf(row, metric.limit) ?? highest(peaks) ?? 0);
   return h(
-    "div.metric",
+    `div.metric${context.state.metric === name ? ".picked" : ""}`,
     { "data-metric": name },
     h(
       "div.value",
       { title: row.readings?.unavailable?.[name] },
       h("span.title", {}, title),
-      (value !== null || !aside) && h("strong", {}, format(value)),
-      aside && h("small", {}, aside),
+      figures(context, row, metric, isLarge),
     ),
-    grid && columns && draw(`${gpuKey(row.gpu)} ${name}`, { label, ...grid, columns, top, format, events }, options),
-    grid && large && axis(grid, 6),
+    columns && chartOf(context, row, { title, format, columns, top }, isLarge),
   );
 }
 
-const hint = () =>
+export const chartHint = () =>
   h(
     "p.hint",
     {},
     "The line is the mean, the band runs from minimum to maximum. Drag to zoom; click to see who ran then.",
   );
 
-/** @param {Context} context @param {Row[]} rows @param {GpuEvent[]} marks */
-function manyGpus(context, rows, marks) {
+/** @param {Context} context @param {Row[]} rows */
+function manyGpus(context, rows) {
   const { answer } = rows[0].history;
-  /** @param {Shown} metric */
+  /** @param {Main} metric */
   const heading = ({ name, title }) =>
-    h("div", { "data-metric": name }, h("h2", {}, title), answer && axis(gridOf(answer)));
+    h("div", { "data-metric": name }, h("h2", {}, title), answer && axis(gridOf(answer, null)));
   /** @param {Row} row */
   const line = (row) =>
     h(
-      "div.gpu",
+      `div.gpu${context.moment && context.state.on === gpuKey(row.gpu) ? ".chosen" : ""}`,
       {},
       nameOf(context, row),
-      MAIN.map((metric) => cell(context, row, metric, { rows, marks, large: false })),
+      MAIN.map((metric) => cell(context, row, metric, rows, false)),
     );
-  const corner = h("div.quiet", {}, context.state.at && `At ${time(context.state.at, true)}`);
+  const corner = h("div.quiet", {}, context.moment && `At ${time(context.moment, true)}`);
   return [
     h("section.card.gpus", { "aria-label": "GPUs" }, h("div.heads", {}, corner, MAIN.map(heading)), rows.map(line)),
-    answer && hint(),
+    answer && chartHint(),
   ];
 }
 
-/** @param {Context} context @param {Row} row @param {Shown[]} shown @param {GpuEvent[]} marks */
-function oneGpu(context, row, shown, marks) {
+/** @param {Context} context @param {Row} row @param {MetricInfo | undefined} picked */
+function oneGpu(context, row, picked) {
   const { driver_version: driver, cuda_version: cuda, pci_bus_id: bus } = row.readings ?? {};
   const facts = [row.gpu.uuid, bus, driver && `driver ${driver}`, cuda && `CUDA ${cuda}`].filter(Boolean).join(" · ");
-  const cells = shown.map((metric) => cell(context, row, metric, { rows: [row], marks, large: true }));
   const head = h("div.about", {}, nameOf(context, row), h("span.quiet", {}, facts));
-  return [h("section.card.one-gpu", { "aria-label": "GPU" }, head, cells), row.history.answer && hint()];
-}
-
-/** @param {Context} context @param {Row} row */
-function allReadings({ status, state }, row) {
-  const known = status.answer?.metrics.filter(({ name }) => valueOf(row, name) !== null) ?? [];
-  const items = known.map(({ name, unit, description }) =>
-    h(
-      "a",
-      {
-        href: link({ metric: state.metric === name ? null : name }),
-        title: description,
-        "aria-current": state.metric === name && "true",
-      },
-      h("span", {}, titleOf(name)),
-      h("b", {}, inUnit(unit)(valueOf(row, name))),
-    ),
-  );
-  const title = h(
-    "h2",
-    {},
-    state.at ? `Readings at ${time(state.at, true)}` : "Readings now",
-    h("small", {}, " Pick one to chart it"),
-  );
-  return items.length > 0 && h("section.card.readings", {}, title, h("div", {}, items));
-}
-
-/** @param {number} page @param {number} pages @param {number} count */
-function pager(page, pages, count) {
-  return h(
-    "nav.more",
-    { "aria-label": "Pages" },
-    page > 1 && h("a.button", { href: link({ page: page - 1 }) }, "Previous"),
-    ` Page ${page} of ${pages}, ${figure(count)} GPUs `,
-    page < pages && h("a.button", { href: link({ page: page + 1 }) }, "Next"),
-  );
+  const cells = MAIN.map((metric) => cell(context, row, metric, [row], true));
+  const { answer } = row.history;
+  const series = picked && !MAIN.some(({ name }) => name === picked.name) && seriesOf(row, picked.name);
+  const extras = (series && answer ? plotsOf(picked, series, gridOf(answer, null)) : []).map((plot) => {
+    const peak = highest(plot.columns.max ?? plot.columns.mean);
+    const title = [h("span.title", {}, plot.title), peak !== null && h("small", {}, `peak ${plot.format(peak)}`)];
+    const attributes = { "data-metric": picked?.name };
+    return h("div.metric.extra.picked", attributes, h("div.value", {}, title), chartOf(context, row, plot, true));
+  });
+  return [h("section.card.one-gpu", { "aria-label": "GPU" }, head, cells, extras), answer && chartHint()];
 }

@@ -1,18 +1,24 @@
-// Who held how many GPU-hours, and how many of them were idle.
+// Who was allocated how many GPU-hours, held them, used them and left them unused.
 
-import { ask, offers } from "../api.js";
+import { link, toRange, toView } from "../address.js";
+import { ask, offers, urlOf } from "../api.js";
 import { h } from "../dom.js";
-import { percent, rounded } from "../format.js";
-import { bar, choice, failure, gpuLink, limitOf, more, noData, notes, table, tiles } from "../parts.js";
+import { energy, forPeople, percent, rounded, stamp } from "../format.js";
+import { bar, choice, failure, gpuLink, jobLink, noData, notes, paged, rowsUpToPage, table, tiles } from "../parts.js";
+import { askOverTime } from "./usage-chart.js";
 
-const GROUPS_AT_FIRST = 25;
-const MOST_GROUPS = 1000;
+const GROUPS_A_PAGE = 25;
+const MOST_DOWNLOADED = 10_000;
+/** A smaller part of a sum may be no more than its rounding. */
+const ROUNDING_SHARE = 0.001;
 const MACHINES = [
   ["gpu", "GPU"],
   ["host", "Host"],
 ];
 const OWNERS = [
   ["user", "User"],
+  ["account", "Account"],
+  ["job", "Job"],
   ["process", "Process"],
   ["container", "Container"],
   ["pod", "Pod"],
@@ -20,64 +26,183 @@ const OWNERS = [
   ["slurm_job", "Slurm job"],
 ];
 const SORTS = [
-  ["", "Held"],
+  ["unused", "Unused"],
+  ["held", "Held"],
   ["idle", "Idle"],
   ["energy", "Energy"],
 ];
 
+/** What the key `unknown` stands for, where that is not simply an unknown owner. @type {Record<string, string>} */
+const OUTSIDE = {
+  account: "In no known account",
+  container: "In no known container",
+  pod: "In no known pod",
+  namespace: "In no known namespace",
+  slurm_job: "In no known Slurm job",
+};
+
+/** @param {Figure | undefined} value */
+const hours = (value) => rounded(value, " h");
+/** In the price's own currency. @param {Figure | undefined} value */
+const money = (value) =>
+  value?.toLocaleString(undefined, { minimumFractionDigits: 2, maximumFractionDigits: 2 }) ?? "–";
+
+/** A column is left out where its total is not known. @type {[keyof Amounts, string, Chart["format"]][]} */
+const COLUMNS = [
+  ["allocated_gpu_hours", "Allocated", hours],
+  ["held_gpu_hours", "Held", hours],
+  ["busy_gpu_hours", "Busy", hours],
+  ["idle_gpu_hours", "Idle", hours],
+  ["unused_gpu_hours", "Unused", hours],
+  ["energy_kwh", "Energy", energy],
+  ["cost", "Cost", money],
+  ["unused_cost", "Unused cost", money],
+];
+
+/** @typedef {Answers["usage"]["groups"][number]} Group */
+
+/** The work that was done while the GPUs were held. A GPU can also be busy with nobody holding it. @param {Amounts} amounts */
+const busyWhileHeld = ({ busy_gpu_hours: busy, held_gpu_hours: held, idle_gpu_hours: idle }) =>
+  busy === null || held === null || idle === null ? null : Math.max(0, Math.min(busy, held - idle));
+
+/** A group's name, leading to its jobs where the page can find them. @param {string} grouping @param {string} key */
+function named(grouping, key) {
+  const name = forPeople(key);
+  if (grouping === "job") return jobLink(key) ?? name;
+  if (grouping === "slurm_job") return jobLink(`slurm:${key}`, undefined, name) ?? name;
+  if (!["user", "pod"].includes(grouping) || !offers("jobs")) return name;
+  return h("a", { href: link({ ...toView("jobs"), search: `${grouping}:${key}`, sort: "unused" }) }, name);
+}
+
+/** Whose a row is. @param {Context} context @param {string} grouping @param {Group} group @param {boolean} isComplete */
+function holder(context, grouping, group, isComplete) {
+  /** @param {string} name @param {string} meaning */
+  const explained = (name, meaning) => [h("em", {}, name), h("div.quiet", {}, meaning)];
+  if (group.key === null && group.held_gpu_hours === null)
+    return explained("Not known", "no process list was recorded");
+  if (group.key === null && !isComplete)
+    return explained("Nobody, or not known", "no compute process, or no list of them");
+  if (group.key === null) return explained("Nobody", "no compute process: rest, or graphics");
+  if (group.key === "unknown") return explained(OUTSIDE[grouping] ?? "Owner unknown", "jobs without that label");
+  return [
+    (grouping !== "gpu" || !group.host) && h("strong", {}, named(grouping, group.key), " "),
+    group.host && gpuLink(context, group),
+  ];
+}
+
+/** @param {Amounts} total */
+function totals(total) {
+  const { allocated_gpu_hours: allocated, held_gpu_hours: held, busy_gpu_hours: busy, idle_gpu_hours: idle } = total;
+  /** @param {Figure} hours */
+  const share = (hours) => (hours !== null && held ? `${percent((100 * hours) / held)} of held` : undefined);
+  const whileHeld = busyWhileHeld(total);
+  const unheld = whileHeld === null ? 0 : (busy ?? 0) - whileHeld;
+  return [
+    tiles([
+      typeof allocated === "number" && ["Allocated GPU-hours", rounded(allocated)],
+      ["Held GPU-hours", rounded(held)],
+      ["Busy GPU-hours", rounded(whileHeld ?? busy), share(whileHeld)],
+      ["Idle GPU-hours", rounded(idle), share(idle)],
+      ["Unused GPU-hours", rounded(total.unused_gpu_hours)],
+      ["Energy", rounded(total.energy_kwh), "kWh"],
+      typeof total.cost === "number" && ["Cost", money(total.cost), `${money(total.unused_cost)} unused`],
+    ]),
+    h(
+      "p.hint.unheld",
+      { hidden: unheld <= ROUNDING_SHARE * (busy ?? 0) },
+      `Another ${rounded(unheld)} GPU-hours were busy with no compute process to be seen: graphics, or work in another container or without a process list.`,
+    ),
+  ];
+}
+
+/** A group's hours, in the parts of its bar. @param {Amounts} amounts */
+function partsOf(amounts) {
+  const busy = amounts.busy_gpu_hours ?? 0;
+  const unused = amounts.unused_gpu_hours ?? 0;
+  const taken = Math.max(amounts.allocated_gpu_hours ?? 0, amounts.held_gpu_hours ?? 0);
+  return { busy, taken: Math.max(0, taken - busy - unused), unused };
+}
+
+/** @param {Context} context @param {Answers["usage"]} usage @param {string[]} grouping Its name and its title. */
+function ranking(context, { total, count, complete, groups: all }, [grouping, title]) {
+  // Past the limit comes the sum of the rest.
+  const groups = all.slice(0, rowsUpToPage(context.state, GROUPS_A_PAGE));
+  const most = Math.max(...groups.map(partsOf).map(({ busy, taken, unused }) => busy + taken + unused)) || 1;
+  const columns = COLUMNS.filter(([name]) => typeof total[name] === "number");
+  const page = paged(context.state, groups, GROUPS_A_PAGE, count);
+  const rows = page.rows.map((row) => [
+    holder(context, grouping, row, complete),
+    bar(partsOf(row), most),
+    ...columns.map(([name, , format]) => format(row[name])),
+  ]);
+  const list = table([title, "", ...columns.map(([, heading]) => `>${heading}`)], rows);
+  const keys = [h("span.key.busy", {}, "Busy"), h("span.key.taken", {}, "Idle"), h("span.key.unused", {}, "Unused")];
+  list.querySelector("th:nth-child(2)")?.append(...keys);
+  return [list, page.pager];
+}
+
+/** This month and the one before, on the browser's calendar. */
+function months() {
+  const today = new Date();
+  /** @param {number} ago */
+  const first = (ago) => stamp(new Date(today.getFullYear(), today.getMonth() - ago).getTime());
+  return [
+    h("a.button", { href: link({ ...toRange(first(0), null), page: null }) }, "This month"),
+    h("a.button", { href: link({ ...toRange(first(1), first(0)), page: null }) }, "Last month"),
+  ];
+}
+
+/** @param {State} state @param {Arguments} question */
+function reportTools(state, question) {
+  /** @param {string} text @param {Arguments} changes */
+  const download = (text, changes) => {
+    const url = urlOf("usage", { ...question, ...changes, limit: MOST_DOWNLOADED, format: "csv" });
+    return h("button", { "data-action": "download", "data-url": url }, text);
+  };
+  const price = h("input", { type: "number", name: "price", min: 0, step: "any", value: state.price });
+  return h(
+    "div.report-tools",
+    {},
+    months(),
+    h("label.choice", {}, h("span", {}, "Price of a GPU-hour"), price),
+    download("Download CSV", {}),
+    download("CSV by day", { group_by: "day", then_by: question.group_by, sort: null }),
+  );
+}
+
 /** @param {Context} context */
 export async function usageView(context) {
-  const { state, which, when, freshMs } = context;
+  const { state, which, when } = context;
   const groupings = offers("processes") || offers("process-history") ? [...OWNERS, ...MACHINES] : MACHINES;
-  const [group, title] = groupings.find(([name]) => name === state.group) ?? groupings[0];
-  const limit = limitOf(state, GROUPS_AT_FIRST, MOST_GROUPS);
-  const outcome = await ask("usage", { ...which, ...when, group_by: group, sort: state.sort, limit }, freshMs);
+  const grouping = groupings.find(([name]) => name === state.group) ?? groupings[0];
+  const sort = state.sort ?? SORTS[0][0];
+  const price = Number(state.price) > 0 ? state.price : null;
+  const question = { ...which, ...when, group_by: grouping[0], sort, price_per_gpu_hour: price };
+  const [outcome, overTime] = await Promise.all([
+    ask("usage", { ...question, limit: rowsUpToPage(state, GROUPS_A_PAGE) }),
+    askOverTime(context),
+  ]);
   return () => {
-    if (!outcome.answer) return failure(outcome, "Usage");
-    const { total, groups, count } = outcome.answer;
-    if (Object.values(total).every((amount) => amount === null)) return noData(context);
-    const most = Math.max(...groups.map((row) => (row.busy_gpu_hours ?? 0) + (row.idle_gpu_hours ?? 0))) || 1;
-    const rows = groups.map((row) => [
-      [
-        (group !== "gpu" || !row.host) &&
-          (row.key === null ? h("span.quiet", {}, "Nobody") : h("strong", {}, row.key, " ")),
-        row.host && gpuLink(context, row),
-      ],
-      bar({ busy: (row.busy_gpu_hours ?? 0) / most, idle: (row.idle_gpu_hours ?? 0) / most }),
-      rounded(row.held_gpu_hours, " h"),
-      rounded(row.busy_gpu_hours, " h"),
-      rounded(row.idle_gpu_hours, " h"),
-      rounded(row.energy_kwh, " kWh"),
-    ]);
-    /** @param {Figure} hours */
-    const share = (hours) =>
-      hours !== null && total.held_gpu_hours
-        ? `GPU-hours, ${percent((100 * hours) / total.held_gpu_hours)}`
-        : "GPU-hours";
-    const list = table([title, "", ">Held", ">Busy", ">Idle", ">Energy"], rows);
-    list
-      .querySelector("th:nth-child(2)")
-      ?.append(h("span.key.busy", {}, "Busy"), h("span.key.idle", {}, "Held but idle"));
+    const { answer } = outcome;
+    if (!answer) return failure(outcome, "Usage");
+    const tools = reportTools(state, question);
+    if (Object.values(answer.total).every((amount) => amount === null)) return [tools, noData(context)];
+    const toolbar = h(
+      "div.toolbar",
+      {},
+      h("h2", {}, sort === "unused" ? "Who wastes most" : "Who used the GPUs"),
+      choice("Group by", "group", groupings, grouping[0]),
+      choice("Sort by", "sort", SORTS, sort),
+    );
+    const meanings =
+      "Allocated: set aside by Slurm or Kubernetes. Held: with a compute process. Busy: utilization times time. " +
+      "Idle: held minus busy. Unused: whole minutes, held or allocated, with no work at all.";
     return [
-      tiles([
-        ["Held", rounded(total.held_gpu_hours), "GPU-hours"],
-        ["Busy", rounded(total.busy_gpu_hours), share(total.busy_gpu_hours)],
-        ["Idle", rounded(total.idle_gpu_hours), share(total.idle_gpu_hours)],
-        ["Energy", rounded(total.energy_kwh), "kWh"],
-      ]),
-      h(
-        "section.card.list.usage",
-        {},
-        h(
-          "div.toolbar",
-          {},
-          h("h2", {}, "Who used the GPUs"),
-          choice("Group by", "group", groupings, group),
-          choice("Sort by", "sort", SORTS, state.sort ?? ""),
-        ),
-        list,
-        more(Math.min(limit, count), count, MOST_GROUPS),
-      ),
+      tools,
+      totals(answer.total),
+      overTime(),
+      h("section.card.list.usage", {}, toolbar, ranking(context, answer, grouping)),
+      h("p.hint", {}, meanings),
       notes(outcome),
     ];
   };

@@ -1,27 +1,42 @@
 // The verdict and its findings.
 
+import { link } from "../address.js";
 import { ask } from "../api.js";
 import { h } from "../dom.js";
-import { SECOND, counted, figure, gpuKey, inLocalTime, time, words } from "../format.js";
-import { gpuLink, momentLink, notesOf, notice, sentence } from "../parts.js";
+import { counted, duration, figure, forPeople, gpuKey, quantity, time, words } from "../format.js";
+import { gpuLink, jobLink, notesOf, notice, sentence, toMoment, withCode } from "../parts.js";
 
 const FINDINGS_AT_FIRST = 6;
 const MOST_FINDINGS = 200;
 
 /** The default diagnosis has its own window, which begins no earlier than the recording. @param {Context} context */
-export function diagnose({ which, when, state, freshMs }) {
+export function diagnose({ which, when, state }) {
   const isUsual = !state.window && !state.start && !state.end && when.window !== "all";
-  return ask("diagnose", { ...which, ...(isUsual ? {} : when) }, Math.min(freshMs, 20 * SECOND));
+  return ask("diagnose", { ...which, ...(isUsual ? {} : when) });
+}
+
+/** Whether the address names it, by its kind or its id. @param {State} state @param {Finding} finding */
+const isAsked = (state, finding) => [finding.kind, finding.id].includes(state.finding ?? "");
+
+/** @param {Finding} finding */
+function lasted({ since, ended_at: ended }) {
+  if (!ended) return `Since ${time(since)}.`;
+  const ms = Date.parse(ended) - Date.parse(since);
+  return ms > 0 ? `From ${time(since)}, for ${duration(ms)}.` : `At ${time(since, true)}.`;
 }
 
 /** @param {Context} context @param {Finding} finding */
-function row(context, finding) {
-  const { kind, severity, since, ended_at, active, summary, advice, action, evidence, episodes } = finding;
-  const numbers = Object.entries(evidence).map(([name, value]) =>
-    h("div", {}, h("dt", {}, words(name)), h("dd", {}, figure(value, "", 2))),
-  );
+export function findingRow(context, finding) {
+  const { kind, severity, since, ended_at: ended, active, summary, advice, action, evidence, episodes } = finding;
+  const numbers = Object.entries(evidence).map(([name, value]) => {
+    const { title, format } = quantity(name);
+    return h("div", {}, h("dt", {}, title), h("dd", {}, format(value)));
+  });
+  // A margin that reached a later episode would have the finding describe that one.
+  const latest = context.follows || context.state.job ? undefined : context.shown?.end;
+  const href = link({ ...toMoment(finding, since, ended, latest), finding: kind });
   return h(
-    `li.finding.${severity}`,
+    `li.finding.${severity}${isAsked(context.state, finding) ? ".asked" : ""}`,
     {},
     h("span.where", {}, gpuLink(context, finding)),
     h(
@@ -31,17 +46,26 @@ function row(context, finding) {
         "summary",
         {},
         h("strong.severity", {}, h("span.unseen", {}, `${severity}: `), words(kind)),
-        h("span.what", {}, inLocalTime(summary)),
-        h("span.since", {}, active ? h("b", {}, "ongoing") : "ended"),
+        h("span.what", {}, forPeople(summary)),
+        h("span.since", {}, active ? h("b", {}, "ongoing") : ended ? `ended ${time(ended)}` : "ended"),
       ),
       h(
         "div.more-detail",
         {},
-        h("p", {}, action && action !== "none" && h("b.action", {}, `${words(action)}. `), advice),
-        episodes.length > 1 &&
-          h("p.episodes", {}, `The latest of ${counted(episodes.length, "episode")} in this window.`),
-        h("dl.evidence", {}, numbers),
-        h("a.button", { href: momentLink(finding, since, ended_at) }, `Show from ${time(since)}`),
+        h("p", {}, action && action !== "none" && h("b.action", {}, `${words(action)}. `), withCode(advice)),
+        h(
+          "p.episodes.quiet",
+          {},
+          lasted(finding),
+          episodes.length > 1 && ` It is the latest of ${counted(episodes.length, "episode")} in this window.`,
+        ),
+        numbers.length > 0 && h("dl.evidence", {}, numbers),
+        h(
+          "p.ways",
+          {},
+          h("a.button", { href }, `Show from ${time(since)}`),
+          jobLink(finding.job_id, since, "The job's report"),
+        ),
       ),
     ),
   );
@@ -59,15 +83,17 @@ function headline({ verdict, findings }) {
 /** @param {Context} context @param {Outcome<Answers["diagnose"]>} outcome */
 export function verdictCard(context, { answer, problem, off }) {
   if (!answer) return h("div", { hidden: off }, notice("warning", "No verdict.", sentence(problem ?? "")));
-  const listed = answer.findings.slice(0, MOST_FINDINGS);
+  /** @param {Finding} finding */
+  const rank = (finding) => (!isAsked(context.state, finding) ? 2 : finding.since === context.moment ? 0 : 1);
+  const listed = answer.findings.toSorted((a, b) => rank(a) - rank(b)).slice(0, MOST_FINDINGS);
   // An earlier case of the same problem on the same GPU can wait.
   const subjects = listed.map((finding) => `${finding.kind} ${gpuKey(finding)}`);
   const first = listed.filter((_, place) => subjects.indexOf(subjects[place]) === place).slice(0, FINDINGS_AT_FIRST);
-  const rows = first.map((finding) => row(context, finding));
-  const rest = listed.filter((finding) => !first.includes(finding)).map((finding) => row(context, finding));
+  const rows = first.map((finding) => findingRow(context, finding));
+  const rest = listed.filter((finding) => !first.includes(finding)).map((finding) => findingRow(context, finding));
   const reasons = [
     ...new Set([
-      ...answer.skipped.map((skip) => `${words(skip.check)} was not checked: ${skip.reason}`),
+      ...answer.skipped.map((skip) => `${words(skip.check)} was not checked: ${forPeople(skip.reason)}`),
       ...notesOf({ answer }),
     ]),
   ];
