@@ -1,9 +1,9 @@
 //! What every live question starts from: its GPUs as they are now, or as they were at `at`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use gpulore_model::{
-    Allocations, EventKind, EventQuery, Gpu, GpuId, GpuStatus, ListDetail, LiveGpu, Metric, PresentQuery,
+    Allocation, Allocations, EventKind, EventQuery, Gpu, GpuId, GpuStatus, ListDetail, LiveGpu, Metric, PresentQuery,
     ProcessSample, Reading, Severity, Snapshot, Subject, Timestamp, Window,
 };
 use schemars::JsonSchema;
@@ -45,8 +45,8 @@ pub(crate) struct Moment {
     pub gpus: Vec<Gpu>,
     /// Every GPU, and every MIG instance that existed.
     pub known: Vec<Gpu>,
-    states: std::collections::HashMap<GpuId, State>,
-    at: Timestamp,
+    states: HashMap<GpuId, State>,
+    pub at: Timestamp,
 }
 
 /// One GPU at the moment.
@@ -136,7 +136,7 @@ impl Moment {
             reading: Some(reading),
             processes: None,
         };
-        let states: std::collections::HashMap<_, _> =
+        let states: HashMap<_, _> =
             ids.into_iter().zip(readings).filter_map(|(id, reading)| Some((id, observed(reading?)))).collect();
         known.retain(|gpu| !gpu.is_mig() || states.contains_key(&gpu.id));
         if states.is_empty() {
@@ -187,21 +187,29 @@ impl Moment {
         devices
     }
 
-    /// The allocations that held at the moment.
-    pub fn allocations(&self, context: &Context) -> Result<Allocations, Error> {
-        if self.is_live() {
-            return Ok(context.allocations()?);
+    /// For each of `devices`, the ids of the jobs to which it was allocated. `None` where that is not known.
+    pub fn allocated_to(&self, context: &Context, devices: &[&Gpu]) -> Result<Vec<Option<Vec<String>>>, Error> {
+        let Allocations { items, watches } = if self.is_live() {
+            context.allocations()?
+        } else {
+            context.querier()?.allocations(Window::new(self.at, self.at + 1))?
+        };
+        let watched = watches.iter().flat_map(|watch| &watch.gpus);
+        let mut by_gpu: HashMap<String, Vec<&Allocation>> =
+            watched.map(|uuid| (uuid.to_lowercase(), Vec::new())).collect();
+        for allocation in &items {
+            for uuid in &allocation.gpus {
+                by_gpu.entry(uuid.to_lowercase()).and_modify(|own| own.push(allocation));
+            }
         }
-        Ok(context.querier()?.allocations(Window::new(self.at, self.at + 1))?)
-    }
-
-    /// The ids of the jobs to which `device` was allocated. `None` where that is not known.
-    pub fn allocated_to(&self, allocations: &Allocations, device: &Gpu) -> Option<Vec<String>> {
-        let uuid = device.info.uuid.as_deref().filter(|_| !device.imported)?;
-        let mut own = allocations.of_gpu(physical(device, &self.known).info.uuid.as_deref()?)?;
-        own.retain(|allocation| allocation.mig_uuids.is_empty() || allocation.has_gpu(uuid));
-        let ids: BTreeSet<String> = own.iter().map(|allocation| allocation.job.to_string()).collect();
-        Some(ids.into_iter().collect())
+        let jobs = |device: &&Gpu| {
+            let uuid = device.info.uuid.as_deref().filter(|_| !device.imported)?;
+            let of_its_gpu = by_gpu.get(&physical(device, &self.known).info.uuid.as_ref()?.to_lowercase())?;
+            let own =
+                of_its_gpu.iter().filter(|allocation| allocation.mig_uuids.is_empty() || allocation.has_gpu(uuid));
+            Some(Vec::from_iter(own.map(|allocation| allocation.job.to_string()).collect::<BTreeSet<_>>()))
+        };
+        Ok(devices.iter().map(jobs).collect())
     }
 
     /// Whether it is the present, rather than a stored moment.

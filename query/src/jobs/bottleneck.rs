@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::job::Job;
 use super::summary::Use;
 use super::timeline::Timeline;
+use crate::breakdown::sum;
 use crate::number::Number;
 
 /// Less work than this shows no pattern.
@@ -162,6 +163,7 @@ impl Evidence<'_> {
         if self.duration_ms() < SHORTEST_WORK_MS || (self.is_running && self.duration_ms() < USUAL_STARTUP_MS) {
             return None;
         }
+        let total = sum(self.uses.iter().map(|of_a_gpu| of_a_gpu.usage));
         let untouched = self.job.gpus.len() - self.job.used_gpus().count();
         let is_unseen = self.job.used_gpus().next().is_none();
         if is_unseen && !self.job.would_be_seen {
@@ -182,6 +184,9 @@ impl Evidence<'_> {
             ("None of its processes was seen on a GPU.".into(), advice)
         } else if working_ms == 0 {
             let evidence = format!("It held its GPUs, and no work was seen in {}.", length(self.duration_ms()));
+            (evidence, "Release the GPU while it is not needed, or look for what the job waits for.")
+        } else if total.busy_ms == Some(0.0) && total.unused_ms > Some(0.0) {
+            let evidence = "It held its GPUs, and the work on them was all other jobs'.".into();
             (evidence, "Release the GPU while it is not needed, or look for what the job waits for.")
         } else if untouched > 0 {
             let evidence = format!("It never used {untouched} of the {} GPUs that it was given.", self.job.gpus.len());
@@ -296,7 +301,8 @@ impl Evidence<'_> {
             (is_unbroken.is_some() && share < OWN_SHARE).then(|| (gpu.label(), share))
         };
         let (gpu, share) = self.uses.iter().find_map(own_share).filter(|_| self.utilization() >= BUSY_PERCENT)?;
-        let evidence = format!("{gpu} was kept busy, and this job's share of it was {:.0}%.", 100.0 * share);
+        let evidence =
+            format!("{gpu} was kept busy, but other jobs were on it too: this one's share was {:.0}%.", 100.0 * share);
         found(BottleneckKind::SharedGpu, evidence, "Move it to a GPU of its own; `gpulore free` finds one.")
     }
 

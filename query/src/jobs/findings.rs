@@ -2,7 +2,7 @@
 //!
 //! An examination reads a day of every GPU, so the stored findings are taken wherever a recorder has judged that time.
 
-use gpulore_model::time::{DAY_MS, MINUTE_MS, SECOND_MS};
+use gpulore_model::time::{DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS};
 use gpulore_model::{Episode, Gpu, GpuId, Timestamp, Window};
 
 use super::job::Job;
@@ -23,7 +23,7 @@ pub(crate) fn of_a_job(context: &Context, job: &Job, inventory: &[Gpu], window: 
     };
     // A recorder judges the day before it starts, and then all that it records. One that kept accounts was there.
     let was_recorded = !job.accounts.is_empty() && !context.recorder.simulated;
-    let is_judged = was_recorded || window.start.max(window.end - DAY_MS) >= context.now - DAY_MS - SETTLED_MS;
+    let is_judged = was_recorded || window.start.max(window.end - HOUR_MS) >= context.now - DAY_MS - SETTLED_MS;
     let is_unsettled = |end: Timestamp| context.now - end < SETTLED_MS;
     let is_young = job.window.length_ms() < DAY_MS && is_unsettled(job.window.end);
     let has_just_ended = job.accounts.last().is_some_and(|last| last.end.is_some() && is_unsettled(last.until));

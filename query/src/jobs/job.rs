@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use gpulore_model::time::SECOND_MS;
+use gpulore_model::time::{HOUR_MS, SECOND_MS};
 use gpulore_model::{
     Allocation, Gpu, GpuId, JobAccount, JobKey, JobKind, Label, Matching, Process, ProcessFilter, ProcessKind,
     ProcessRecord, Timestamp, Window,
@@ -130,6 +130,11 @@ impl Job {
 /// It is never empty, so that a job which has only just begun has a window.
 pub(super) fn stretch(since: Timestamp, until: Timestamp) -> Window {
     Window::new(since, until.max(since + 1))
+}
+
+/// A store answers for whole hours from its ledgers, without reading samples.
+pub(super) fn whole_hours(window: Window) -> Window {
+    Window::new(window.start.floor(HOUR_MS), window.end.ceil(HOUR_MS))
 }
 
 /// Process lists are read once a second at most.

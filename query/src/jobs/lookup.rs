@@ -9,12 +9,13 @@ use gpulore_model::{JobKey, JobKind, Label, Matching, ProcessFilter};
 use super::catalogue::{Catalogue, Sighting};
 use super::ids::{JobIds, full_id, suffix};
 use super::job::{Job, filters_for};
+use super::loading::SPARE_LOADS;
 use crate::error::{Error, ErrorKind};
 
 /// Fewer digits would match containers by chance.
 const SHORTEST_CONTAINER_ID: usize = 4;
 const NEAREST_SHOWN: usize = 5;
-/// The nearest names are looked for among about this many of the latest jobs.
+/// The nearest names are looked for among this many of the latest jobs.
 const NEAREST_AMONG: usize = 2000;
 /// The work of comparing names grows with their length.
 const COMPARED_CHARS: usize = 64;
@@ -61,7 +62,7 @@ fn named(all: &Catalogue, text: &str) -> Result<Option<Job>, Error> {
         all.context
             .note(format!("{} fits {count} jobs, and this is the latest; the one before is {before}.", quoted(text)));
     }
-    all.load(&sighting)
+    Ok(all.load(&[sighting])?.pop())
 }
 
 /// The jobs that `name` fits as a name of this kind, the latest first.
@@ -109,7 +110,7 @@ fn last(all: &Catalogue) -> Result<Job, Error> {
 
 fn started_last(all: &Catalogue, filter: &ProcessFilter) -> Result<Option<Job>, Error> {
     for window in Catalogue::ends_of(all.all_time) {
-        let job = all.load_latest(&all.sightings(&all.gpus, window, filter)?, 1)?.pop();
+        let job = all.load_latest(&all.latest(&all.gpus, window, filter, 1 + SPARE_LOADS)?.items, 1)?.pop();
         // One that began before the window may be older than others that have ended before it.
         if window == all.all_time || job.as_ref().is_some_and(|job| job.window.start >= window.start) {
             return Ok(job);
@@ -144,15 +145,7 @@ pub(crate) fn note_last_match(all: &Catalogue, filter: &ProcessFilter) -> Result
 }
 
 fn unknown(all: &Catalogue, text: &str) -> Result<Error, Error> {
-    let mut known = Vec::new();
-    for window in Catalogue::ends_of(all.all_time) {
-        // A window with too many jobs to list leaves those of the one before.
-        let Ok(found) = all.sightings(&all.gpus, window, &ProcessFilter::default()) else { break };
-        known = found;
-        if known.len() >= NEAREST_AMONG {
-            break;
-        }
-    }
+    let mut known = all.latest(&all.gpus, all.all_time, &ProcessFilter::default(), NEAREST_AMONG)?.items;
     let compared = |text: &str| text.chars().take(COMPARED_CHARS).collect::<String>().to_lowercase();
     let asked = compared(text);
     let likeness = |Sighting { key, .. }: &Sighting| {

@@ -1,13 +1,16 @@
 //! A job's row: who ran it, when, how it ended, and what it used.
 
+use std::collections::BTreeSet;
+
 use gpulore_model::exported::word;
 use gpulore_model::time::{HOUR_MS, format_duration_ms};
-use gpulore_model::{Gpu, GpuId, ListDetail, ProcessUsage, Timestamp, Usage};
+use gpulore_model::{Gpu, GpuId, ListDetail, ProcessFilter, ProcessUsage, Timestamp, Usage, Window};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::job::Job;
+use super::job::{Job, whole_hours};
 use super::outcome::{Ends, Outcome};
+use crate::breakdown::sum;
 use crate::context::Context;
 use crate::energy::JOULES_PER_KWH;
 use crate::error::Error;
@@ -39,7 +42,7 @@ pub struct JobSummary {
     pub outcome: Outcome,
     /// Known under `gpulore run`.
     pub exit_code: Option<i32>,
-    /// The time that it held GPUs; of a shared one, its share.
+    /// The time that it held GPUs; of a shared one, its share. Where no process can be seen, the time allocated.
     pub gpu_hours: Option<Number>,
     /// Null for a job without an allocation.
     pub allocated_gpu_hours: Option<Number>,
@@ -52,6 +55,7 @@ pub struct JobSummary {
 }
 
 /// What a job used of one GPU.
+#[derive(Clone)]
 pub(crate) struct Use {
     pub gpu: Gpu,
     pub usage: Usage,
@@ -62,39 +66,27 @@ pub(crate) struct Use {
 impl Use {
     /// One for each of the job's GPUs.
     pub fn all_of(context: &Context, job: &Job) -> Result<Vec<Self>, Error> {
-        let querier = context.querier()?;
-        let mut uses: Vec<Self> =
-            job.gpus.iter().map(|gpu| Self { gpu: gpu.clone(), usage: Usage::default(), peak: None }).collect();
-        if job.records.is_empty() && job.allocations.is_empty() {
-            return Ok(uses);
-        }
-        let place_of = |id: GpuId| job.gpus.iter().position(|gpu| gpu.id == id);
-        let gpus: Vec<GpuId> = job.gpus.iter().map(|gpu| gpu.id).collect();
-        for ProcessUsage { gpu, process, usage } in querier.usage_of(&gpus, job.window, &job.filter())? {
-            if let Some(place) = place_of(gpu).filter(|_| job.has(gpu, &process)) {
-                uses[place].usage += usage;
-            }
-        }
+        Ok(Self::of_each(context, std::slice::from_ref(job))?.concat())
+    }
 
-        // Processes that share a GPU peak together at the peak of one of them, or nearly so.
-        let mut moments = Vec::new();
-        for Self { gpu, peak, .. } in &mut uses {
-            let peaks = job.records_on(gpu.id).filter_map(|record| record.peak_memory_mib.zip(record.peak_at));
-            *peak = peaks.clone().next();
-            if peaks.clone().nth(1).is_some() {
-                moments.extend(peaks.take(PEAKS_TRIED).map(|(_, at)| (gpu.id, at)));
+    /// The same for each job. A store is read once for all of them.
+    pub fn of_each(context: &Context, jobs: &[Job]) -> Result<Vec<Vec<Self>>, Error> {
+        let at_once = if context.capabilities.of_other_machines { 1 } else { usize::MAX };
+        let mut all = Vec::new();
+        for jobs in jobs.chunks(at_once) {
+            let found = usage_of(context, jobs)?;
+            for job in jobs {
+                let mut uses = Vec::new();
+                for gpu in &job.gpus {
+                    let own = found.iter().filter(|own| own.gpu == gpu.id && job.has(gpu.id, &own.process));
+                    let peak = job.records_on(gpu.id).find_map(|record| record.peak_memory_mib.zip(record.peak_at));
+                    uses.push(Self { gpu: gpu.clone(), usage: sum(own.map(|own| own.usage)), peak });
+                }
+                add_up_peaks(context, job, &mut uses)?;
+                all.push(uses);
             }
         }
-        for (&(gpu, at), list) in moments.iter().zip(querier.lists_at(&moments, ListDetail::Memory)?) {
-            let rows = list.iter().flatten().filter(|row| job.has(gpu, &row.process));
-            let together: f64 = rows.filter_map(|row| row.memory_mib).map(f64::from).sum();
-            if let Some(Self { peak: Some(peak), .. }) = place_of(gpu).map(|place| &mut uses[place])
-                && together > peak.0
-            {
-                *peak = (together, at);
-            }
-        }
-        Ok(uses)
+        Ok(all)
     }
 
     /// Over the time that it held the GPU.
@@ -105,19 +97,53 @@ impl Use {
     }
 }
 
+/// What the processes and allocations of `jobs` used, and perhaps others.
+fn usage_of(context: &Context, jobs: &[Job]) -> Result<Vec<ProcessUsage>, Error> {
+    let jobs = jobs.iter().filter(|job| !job.records.is_empty() || !job.allocations.is_empty());
+    let Some(window) = jobs.clone().map(|job| job.window).reduce(Window::union) else { return Ok(Vec::new()) };
+    let gpus: BTreeSet<GpuId> = jobs.clone().flat_map(|job| &job.gpus).map(|gpu| gpu.id).collect();
+    let mut any_of: Vec<ProcessFilter> = jobs.map(Job::filter).collect();
+    let (window, filter) = if context.capabilities.of_other_machines {
+        (window, any_of.pop().unwrap_or_default())
+    } else {
+        (whole_hours(window), ProcessFilter { any_of, ..ProcessFilter::default() })
+    };
+    Ok(context.querier()?.usage_of(&Vec::from_iter(gpus), window, &filter)?)
+}
+
+/// Processes that share a GPU peak together at the peak of one of them, or nearly so.
+fn add_up_peaks(context: &Context, job: &Job, uses: &mut [Use]) -> Result<(), Error> {
+    let mut moments = Vec::new();
+    for gpu in &job.gpus {
+        let own = job.records_on(gpu.id);
+        let has_several =
+            |at: &Timestamp| own.clone().filter(|own| own.first_seen <= *at && *at <= own.last_seen).nth(1).is_some();
+        let peaks = own.clone().filter_map(|record| record.peak_at).take(PEAKS_TRIED);
+        moments.extend(peaks.filter(has_several).map(|at| (gpu.id, at)));
+    }
+    for (&(gpu, at), list) in moments.iter().zip(context.querier()?.lists_at(&moments, ListDetail::Memory)?) {
+        let rows = list.iter().flatten().filter(|row| job.has(gpu, &row.process));
+        let together: f64 = rows.filter_map(|row| row.memory_mib).map(f64::from).sum();
+        if let Some(Use { peak: Some(peak), .. }) = uses.iter_mut().find(|own| own.gpu.id == gpu)
+            && together > peak.0
+        {
+            *peak = (together, at);
+        }
+    }
+    Ok(())
+}
+
 impl JobSummary {
     pub(crate) fn new(context: &Context, job: &Job, uses: &[Use], ends: &Ends) -> Result<Self, Error> {
         let (outcome, exit_code) = ends.outcome(context, job)?;
-        let mut total = Usage::default();
-        for of_a_gpu in uses {
-            total += of_a_gpu.usage;
-        }
+        let total = sum(uses.iter().map(|of_a_gpu| of_a_gpu.usage));
         let mut hosts: Vec<String> = job.gpus.iter().map(|gpu| gpu.host.clone()).collect();
         hosts.dedup();
         let scaled = |amount: Option<f64>, unit: f64| amount.map(|amount| Number::significant(amount / unit, 4));
         let is_its = |gpu: &&Gpu| job.presence_on(gpu).or_else(|| job.allocated_on(gpu)).is_some();
         // An allocation without a process has held nothing, which is not unknown.
         let held_ms = total.held_ms.or((job.records.is_empty() && job.would_be_seen).then_some(0.0));
+        let held_ms = held_ms.or(total.allocated_ms);
         let peak_mib = uses.iter().filter_map(|of_a_gpu| Some(of_a_gpu.peak?.0)).reduce(f64::max);
         Ok(Self {
             job_id: job.id.clone(),

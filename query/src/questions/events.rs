@@ -1,6 +1,6 @@
 //! `events`: what happened in a window, newest first, each with the process that it concerned.
 
-use gpulore_model::time::MINUTE_MS;
+use gpulore_model::time::{MINUTE_MS, SECOND_MS};
 use gpulore_model::{
     Action, Event, EventKind, EventQuery, EventRecord, Metric, Process, Severity, Subject, Timestamp, Window,
 };
@@ -18,6 +18,9 @@ use crate::{Error, blame};
 
 /// Looking for an event's process is a read of its own, so only this many of the newest get one.
 const MOST_LOOK_UPS: usize = 250;
+
+/// A job's exit, and what killed it, are reported just after its last sample.
+const AFTER_A_JOB_MS: i64 = 5 * SECOND_MS;
 
 pub(crate) struct Events;
 
@@ -89,9 +92,10 @@ impl Question for Events {
 
     fn answer(context: &Context, Arguments { scope, kinds, min_severity, limit }: Arguments) -> Result<Answer, Error> {
         let period = Period::observe(context, &scope, Metric::GpuUtilization)?;
+        let is_its_life = period.job.as_ref().is_some_and(|job| job.window == period.window);
         let query = EventQuery {
             gpus: period.physical_ids(),
-            window: period.window,
+            window: Window::new(period.window.start, period.window.end + if is_its_life { AFTER_A_JOB_MS } else { 0 }),
             kinds: kinds.unwrap_or_default(),
             min_severity: min_severity.unwrap_or(Severity::Info),
             limit: row_limit(limit, 25),

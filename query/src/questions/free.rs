@@ -202,13 +202,13 @@ fn candidates<'a>(context: &Context, moment: &'a Moment, inventory: &'a [Gpu]) -
     let parents: Vec<&Gpu> = devices.iter().map(|gpu| physical(gpu, &moment.known)).collect();
     let stored: HashMap<_, _> = inventory.iter().map(|gpu| ((&gpu.host, &gpu.info.uuid), gpu)).collect();
     let lists = moment.processes(context, &parents)?;
-    let allocations = moment.allocations(context)?;
+    let mut allocated = moment.allocated_to(context, &devices)?.into_iter();
     let all = devices.into_iter().zip(parents).zip(lists).map(|((gpu, parent), list)| {
         let state = moment.state(gpu);
         let is_whole = moment.state(parent).value(Metric::ProcessListPartial) <= Some(0.0);
         let own = list.iter().flatten().filter(|row| !gpu.is_mig() || row.process.mig_uuid == gpu.info.uuid);
         let holders = own.clone().filter(|row| row.process.is_holder()).count();
-        let jobs = moment.allocated_to(&allocations, gpu).filter(|jobs| !jobs.is_empty());
+        let jobs = allocated.next().flatten().filter(|jobs| !jobs.is_empty());
         let is_observed = state.status == GpuStatus::Ok && !gpu.imported;
         let unobserved = (!is_observed).then(|| format!("it is {}", word(state.status)));
         Candidate {

@@ -83,7 +83,7 @@ impl Question for Gpus {
         let gpus = moment.devices();
         let parents: Vec<&Gpu> = gpus.iter().map(|gpu| physical(gpu, &moment.known)).collect();
         let lists = moment.processes(context, &parents)?;
-        let allocations = moment.allocations(context)?;
+        let mut allocated = moment.allocated_to(context, &gpus)?.into_iter();
         let device = |((&gpu, &parent), list): ((&&Gpu, &&Gpu), Result<Vec<ProcessSample>, _>)| {
             let state = moment.state(gpu);
             let users = |list: Vec<ProcessSample>| {
@@ -107,7 +107,7 @@ impl Question for Gpus {
                 sm_clock_mhz: moment.state(parent).whole(Metric::SmClock),
                 sm_active_percent: state.whole(Metric::SmActive),
                 users: list.ok().map(users),
-                allocated_to: moment.allocated_to(&allocations, gpu),
+                allocated_to: allocated.next().flatten(),
             }
         };
         let devices: Vec<Device> = gpus.iter().zip(&parents).zip(lists).map(device).collect();

@@ -1,10 +1,8 @@
 //! `job`: one job's report. How it ended, where its time went, what held it back, and how it compares with another.
 
 use gpulore_model::exported::word;
-use gpulore_model::time::{DAY_MS, SECOND_MS, format_duration_ms};
-use gpulore_model::{
-    Action, Allocation, Detail, Episode, FindingKind, Gpu, JobKey, Metric, Severity, Timestamp, Trouble, Window,
-};
+use gpulore_model::time::{DAY_MS, SECOND_MS, format_duration_ms, local_zone_name};
+use gpulore_model::{Action, Detail, Episode, FindingKind, Gpu, Metric, Severity, Timestamp, Trouble, Window};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -12,8 +10,8 @@ use crate::Error;
 use crate::context::Context;
 use crate::envelope::Envelope;
 use crate::jobs::{
-    Bottleneck, Catalogue, Chart, Cpu, Ends, Evidence, Job, JobIds, JobSummary, Sighting, TimeSpent, Timeline, Use,
-    find, findings_of,
+    Bottleneck, Catalogue, Chart, Cpu, Ends, Evidence, Job, JobIds, JobSummary, TimeSpent, Timeline, Use, find,
+    findings_of, neighbours,
 };
 use crate::number::Number;
 use crate::period::{Period, Scope, Span, series_of};
@@ -22,7 +20,6 @@ use crate::render::{Cell, Table, Text, joined, pairs, sparkline};
 use crate::rows::{GpuName, Rows, Wording};
 use crate::select::Which;
 
-const MOST_NEIGHBOURS: usize = 5;
 /// Finding a GPU's neighbours is a read of its own.
 const MOST_GPUS: usize = 64;
 const MOST_FINDINGS: usize = 8;
@@ -150,6 +147,8 @@ impl Question for Report {
             is_running: summary.ended_at.is_none(),
             memory_percent,
         };
+        let is_shared = gpus.iter().any(|row| !row.shared_with.is_empty());
+        let chart = Chart::read(context, &job, &uses, is_shared, period.shortest_step_ms())?;
         let comparison = compare_to.map(|other| compare(context, &summary, &find(&all, &other)?, &period.inventory));
         Ok(Answer {
             bottleneck: evidence.bottleneck(),
@@ -157,7 +156,7 @@ impl Question for Report {
             gpus: Rows::first_of(context, job.gpus.len(), gpus, Wording::gpus("first")),
             findings: finding_rows(context, &job, &episodes),
             comparison: comparison.transpose()?,
-            chart: Chart::read(context, &job, &used, period.shortest_step_ms())?,
+            chart,
             span: period.span(),
             job: summary,
             cpu,
@@ -187,7 +186,7 @@ impl Question for Report {
         let findings = answer.findings.items.iter().map(|finding| {
             format!("{} {}: {}\n", finding.severity.cell().to_uppercase(), finding.kind.cell(), finding.summary.cell())
         });
-        (answer.span.text().paragraph(verdict).paragraph(figures_text(answer)).paragraph(gpus.or("")))
+        (Text::default().paragraph(verdict).paragraph(figures_text(answer)).paragraph(gpus.or("")))
             .paragraph(findings.collect())
             .paragraph(answer.comparison.as_ref().map(comparison_text).unwrap_or_default())
     }
@@ -248,37 +247,19 @@ fn gpu_rows(context: &Context, all: &Catalogue, job: &Job, uses: &[Use]) -> Resu
     let ids = JobIds::since(context, &all.gpus, job.window.start);
     let mut rows = Vec::new();
     for (Use { gpu, usage, peak }, capacity) in uses.iter().zip(capacities) {
-        let own = job.records_on(gpu.id).map(|record| Window::new(record.first_seen, record.last_seen + 1));
-        let meanwhile = own.reduce(Window::union).unwrap_or(job.window);
-        let neighbours = neighbours(all, job, gpu, meanwhile)?;
         rows.push(GpuRow {
             gpu: gpu.into(),
             mean_utilization_percent: Use::utilization(*usage),
             peak_memory_mib: peak.map(|(mib, _)| Number::sampled(mib)),
             peak_at: peak.map(|(_, at)| at),
             memory_total_mib: capacity.max.map(Number::sampled),
-            shared_with: neighbours.iter().map(|neighbour| ids.of(neighbour)).collect::<Result<_, _>>()?,
+            shared_with: neighbours(all, job, gpu)?
+                .iter()
+                .map(|neighbour| ids.of(neighbour))
+                .collect::<Result<_, _>>()?,
         });
     }
     Ok(rows)
-}
-
-/// The latest other jobs that were on `gpu` in `window`.
-fn neighbours(all: &Catalogue, job: &Job, gpu: &Gpu, window: Window) -> Result<Vec<JobKey>, Error> {
-    let mut found = Vec::new();
-    for end in Catalogue::ends_of(window) {
-        found = all.on_one_gpu(gpu, end)?;
-        // A run inside a Slurm job or a pod is no neighbour of it, nor the other way round.
-        found.retain(|Sighting { key, process, .. }| {
-            let around = Allocation::new(key.clone(), Vec::new(), window.start);
-            let is_around = job.records.iter().any(|record| around.has_process(&record.process));
-            *key != job.key && !job.has(gpu.id, process) && !is_around
-        });
-        if found.len() >= MOST_NEIGHBOURS {
-            break;
-        }
-    }
-    Ok(found.into_iter().take(MOST_NEIGHBOURS).map(|sighting| sighting.key).collect())
 }
 
 fn compare(context: &Context, this: &JobSummary, other: &Job, inventory: &[Gpu]) -> Result<Comparison, Error> {
@@ -335,6 +316,7 @@ fn figures_text(Answer { job, time, cpu, chart, .. }: &Answer) -> String {
     let lines = [
         ("utilization", utilization),
         ("memory", memory),
+        ("started", Some(format!("{} ({})", job.started_at.cell(), local_zone_name()))),
         ("time", joined(spent.iter().map(Option::as_deref), ", ")),
         ("host", joined(of_the_host.iter().map(Option::as_deref), ", ")),
         ("used", joined(used.iter().map(Option::as_deref), ", ")),

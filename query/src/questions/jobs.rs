@@ -10,13 +10,15 @@ use serde::{Deserialize, Serialize};
 use crate::Error;
 use crate::context::Context;
 use crate::envelope::Envelope;
-use crate::jobs::{Catalogue, Ends, Job, JobIds, JobSummary, Sighting, Use, by_log, in_log, note_last_match};
+use crate::jobs::{
+    Catalogue, Ends, Job, JobIds, JobSummary, SPARE_LOADS, Sighting, Use, by_log, in_log, note_last_match,
+};
 use crate::period::{Period, Scope, Span};
 use crate::question::Question;
 use crate::render::{Csv, Table, Text, ranges};
 use crate::rows::{Rows, Wording, row_limit};
 
-/// Each row takes reads of its own.
+/// Each row's outcome takes reads of its own.
 const MOST_JOBS: usize = 500;
 
 pub(crate) struct Jobs;
@@ -35,7 +37,7 @@ pub(crate) struct Arguments {
     limit: Option<u32>,
 }
 
-#[derive(Clone, Copy, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 enum Sort {
     Recent,
@@ -80,7 +82,11 @@ impl Question for Jobs {
         let all = Catalogue::open(context, &period.inventory, scope.which.host.as_deref())?;
         let gpus = period.physical();
         let filter = ProcessFilter { user, ..ProcessFilter::default() };
-        let mut sightings = all.sightings(&gpus, window, &filter)?;
+        let limit = row_limit(limit, 15).min(MOST_JOBS);
+        let sort = sort.unwrap_or(Sort::Recent);
+        let needs_all = name.is_some() || period.job.is_some() || sort != Sort::Recent;
+        let found = all.latest(&gpus, window, &filter, if needs_all { usize::MAX } else { limit + SPARE_LOADS })?;
+        let mut sightings = found.items;
         let mut ids = JobIds::since(context, &period.inventory, window.start);
         if filter.user.is_none() && window.end >= context.now && gpus.len() == all.gpus.len() {
             ids = ids.knowing(&sightings);
@@ -97,8 +103,8 @@ impl Question for Jobs {
         if sightings.is_empty() {
             note_last_match(&all, &filter)?;
         }
-        let limit = row_limit(limit, 15).min(MOST_JOBS);
-        let (kept, mut jobs) = match sort.unwrap_or(Sort::Recent) {
+        let count = if needs_all { sightings.len() } else { found.total };
+        let (kept, mut jobs) = match sort {
             Sort::Recent => ("latest", all.load_latest(&sightings, limit)?),
             Sort::GpuHours => (
                 "largest",
@@ -112,14 +118,11 @@ impl Question for Jobs {
             job.id = ids.of(&job.key)?;
         }
         let ends = Ends::read(context, &jobs.iter().collect::<Vec<_>>(), &period.inventory)?;
-        let rows = jobs.iter().map(|job| JobSummary::new(context, job, &Use::all_of(context, job)?, &ends));
+        let uses = Use::of_each(context, &jobs)?;
+        let rows = jobs.iter().zip(uses).map(|(job, uses)| JobSummary::new(context, job, &uses, &ends));
         let rows = rows.collect::<Result<_, _>>()?;
         let wording = Wording { field: "jobs", kept, remedy: "raise limit, or narrow by user, name or window" };
-        Ok(Answer {
-            span: period.span(),
-            count: sightings.len(),
-            jobs: Rows::first_of(context, sightings.len(), rows, wording),
-        })
+        Ok(Answer { span: period.span(), count, jobs: Rows::first_of(context, count, rows, wording) })
     }
 
     fn text(answer: &Envelope<Answer>) -> Text {
@@ -165,5 +168,5 @@ fn load_highest(
     let mut ranked: Vec<_> =
         sightings.iter().map(|sighting| (amounts.get(&sighting.key).copied().unwrap_or(-1.0), sighting)).collect();
     ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
-    ranked.into_iter().take(limit).filter_map(|(_, sighting)| all.load(sighting).transpose()).collect()
+    all.load(&Vec::from_iter(ranked.into_iter().take(limit).map(|(_, sighting)| sighting.clone())))
 }

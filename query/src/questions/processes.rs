@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use gpulore_model::exported::word;
+use gpulore_model::time::MINUTE_MS;
 use gpulore_model::{Gpu, GpuStatus, Metric, Process, ProcessState, Vitals};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -11,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::Error;
 use crate::context::Context;
 use crate::envelope::Envelope;
+use crate::jobs::JobIds;
 use crate::moment::{At, Moment, Sampled};
 use crate::period::note_partial_lists;
 use crate::question::Question;
@@ -58,6 +60,7 @@ impl Question for Processes {
         at.which.note_narrowing(context, &moment.gpus, &moment.known);
         let parents: Vec<&Gpu> = moment.gpus.iter().map(|gpu| physical(gpu, &moment.known)).collect();
         let vitals = |process: &Process| if moment.is_live() { context.vitals(process) } else { Vitals::default() };
+        let ids = JobIds::since(context, &moment.known, moment.at - MINUTE_MS);
         let mut rows = Vec::new();
         let mut unread: BTreeMap<String, Vec<&Gpu>> = BTreeMap::new();
         for ((gpu, parent), list) in moment.gpus.iter().zip(&parents).zip(moment.processes(context, &parents)?) {
@@ -65,13 +68,21 @@ impl Question for Processes {
                 Ok(mut list) => {
                     list.retain(|sample| !gpu.is_mig() || sample.process.mig_uuid == gpu.info.uuid);
                     list.sort_by_key(|sample| (Reverse(sample.memory_mib), sample.process.pid));
-                    rows.extend(list.iter().map(|sample| Row {
-                        process: ProcessName::new(parent, &sample.process),
-                        memory_used_mib: sample.memory_mib,
-                        sm_utilization_percent: sample.sm_percent,
-                        state: vitals(&sample.process).state,
-                        rss_mib: vitals(&sample.process).rss_mib,
-                    }));
+                    for sample in list {
+                        let mut process = ProcessName::new(parent, &sample.process);
+                        // A later job may have taken its name.
+                        if !moment.is_live() {
+                            process.job_id = ids.of_process(parent, &sample.process)?;
+                        }
+                        let Vitals { state, rss_mib, .. } = vitals(&sample.process);
+                        rows.push(Row {
+                            process,
+                            memory_used_mib: sample.memory_mib,
+                            sm_utilization_percent: sample.sm_percent,
+                            state,
+                            rss_mib,
+                        });
+                    }
                 }
                 Err(why) if moment.state(gpu).status == GpuStatus::Ok => unread.entry(why).or_default().push(gpu),
                 // The note on the GPU itself says why.

@@ -16,6 +16,7 @@ mod series;
 mod trial;
 mod usage;
 mod verdict;
+mod waste;
 mod windows;
 #[path = "../../../benches/diagnosis/workload.rs"]
 mod workload;

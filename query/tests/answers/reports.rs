@@ -1,11 +1,12 @@
 //! Jobs: how they are found, their reports, and the GPUs that are free for one.
 
 use gpulore_model::Metric::*;
-use gpulore_model::{Event, EventKind, Process, Severity};
+use gpulore_model::time::HOUR_MS;
+use gpulore_model::{Event, EventKind, JobAccount, JobEnd, Process, Record, Severity};
 use gpulore_query::{Entry, ErrorKind, Transport};
 use serde_json::{Value, json};
 
-use crate::node::{Loaded, Moment, Node, python};
+use crate::node::{Loaded, Moment, Node, START, python};
 use crate::{HOUR, MINUTE, assert_near, event, free, h100, noted, one_gpu, time};
 
 fn slurm(pid: u32, job: &str) -> Process {
@@ -169,4 +170,106 @@ fn a_jobs_peak_is_that_of_its_processes_together() {
         first.held_by(slurm(2, "9"), if second < HOUR { 2000.0 } else { 4000.0 })
     });
     assert_eq!(report(&node.load(), "9")["peak_memory_mib"], 7000);
+}
+
+/// The report of a run that holds 60,000 MiB at `percent` for an hour, and whose account `complete` fills in.
+fn report_of_a_run(percent: f64, complete: impl Fn(&mut JobAccount)) -> Value {
+    let mut node = one_gpu(|second| match second {
+        ..HOUR => h100(percent, 300.0, 60_000.0).held_by(run(7, "train"), 60_000.0),
+        _ => free(),
+    });
+    node.gpu(1, "H100", |_| free());
+    let mut account = JobAccount::new(run(7, "train").job(), START);
+    account.until = START + HOUR_MS;
+    account.end = Some(JobEnd::Exited { code: 0 });
+    account.tree.measured_ms = HOUR_MS;
+    account.tree.cpu_ms = Some(HOUR_MS);
+    account.tree.cpu_wait_ms = Some(0);
+    account.tree.io_wait_ms = Some(0);
+    account.tree.allowed_cores = Some(1.0);
+    complete(&mut account);
+    node.records.push(Record::Job(account));
+    report(&node.load(), "train")
+}
+
+#[test]
+fn the_host_is_blamed_only_for_waiting_beside_a_gpu_that_has_room() {
+    type Case = (f64, fn(&mut JobAccount), &'static str);
+    let cases: [Case; 6] = [
+        (30.0, |account| account.tree.cpu_wait_ms = Some(HOUR_MS), "cpu"),
+        (95.0, |account| account.tree.cpu_wait_ms = Some(HOUR_MS), "gpu"),
+        (30.0, |account| account.tree.io_wait_ms = Some(HOUR_MS / 2), "io"),
+        (95.0, |account| account.tree.io_wait_ms = Some(HOUR_MS / 2), "gpu"),
+        // CUDA spins on one core while it waits.
+        (30.0, |_| {}, "unknown"),
+        (95.0, |account| account.given_gpus = vec!["0".into(), "GPU-1".into()], "unused"),
+    ];
+    for (percent, complete, kind) in cases {
+        let job = report_of_a_run(percent, complete);
+        assert_eq!(json!([job["bottleneck"]["kind"], job["cpu"]["mean_cores"]]), json!([kind, 1]), "{job}");
+    }
+}
+
+#[test]
+fn a_runs_outcome_is_its_exit_status_unless_the_kernel_killed_it_for_memory() {
+    let outcome = |end, host_oom_kill| {
+        let job = report_of_a_run(90.0, |account| {
+            account.end = end;
+            account.host_oom_kill = host_oom_kill;
+        });
+        json!([job["outcome"], job["exit_code"]])
+    };
+    assert_eq!(outcome(Some(JobEnd::Exited { code: 0 }), true), json!(["succeeded", 0]));
+    assert_eq!(outcome(Some(JobEnd::Exited { code: 3 }), false), json!(["failed", 3]));
+    assert_eq!(outcome(Some(JobEnd::Killed { signal: 9 }), true), json!(["host_oom_kill", 137]));
+}
+
+#[test]
+fn a_job_that_dies_as_memory_fills_ran_out_of_it_and_its_neighbour_is_named() {
+    let node = one_gpu(|second| {
+        let own_mib = (second < HOUR).then(|| 20_000.0 + 11.5 * second as f64);
+        let beside = h100(90.0, 500.0, 20_000.0 + own_mib.unwrap_or(0.0)).held_by(slurm(8, "55"), 20_000.0);
+        own_mib.into_iter().fold(beside, |moment, mib| moment.held_by(python(7), mib))
+    });
+    let node = node.load();
+    let job = report(&node, "7");
+    assert_eq!(
+        json!([job["outcome"], job["gpus"][0]["shared_with"]]),
+        json!(["likely_gpu_oom", ["slurm:55"]]),
+        "{job}"
+    );
+    assert_eq!(node.ask("jobs", json!({"name": "pid:7"}))["jobs"][0]["outcome"], "likely_gpu_oom");
+    let exits = node.ask("events", json!({"job": "7", "kinds": "process_exited"}));
+    assert_eq!(exits["events"][0]["job_id"], "pid:7", "{exits}");
+}
+
+#[test]
+fn the_pauses_of_a_long_job_are_estimated_and_lulls_between_batches_are_none() {
+    for (cycle_s, paused_share) in [(10 * MINUTE, 0.4), (10, 0.0)] {
+        let mut node = Node::new(26 * HOUR, 2);
+        let percent = |second: i64| if second % cycle_s < cycle_s * 6 / 10 { 95.0 } else { 0.0 };
+        node.gpu(0, "H100", |second| {
+            Moment { values: vec![(GpuUtilization, percent(second))], processes: None }.held_by(python(7), 900.0)
+        });
+        let job = report(&node.load(), "7");
+        assert_near(&job["time"]["paused_seconds"], paused_share * 26.0 * HOUR as f64, 0.05);
+        let spent: f64 = job["time"].as_object().unwrap().values().filter_map(Value::as_f64).sum();
+        assert_near(&job["duration_seconds"], spent, 1e-9);
+        assert_eq!(job["chart"]["memory_mib"][3], 900);
+    }
+}
+
+#[test]
+fn a_crowd_of_jobs_is_counted_whole_and_a_run_among_them_once() {
+    let mut node = Node::new(30 * HOUR, MINUTE);
+    for gpu in 0..2 {
+        let process = |minute: u32| if minute == 70 { run(70, "early") } else { python(1000 + minute) };
+        node.gpu(gpu, "H100", |second| free().held_by(process((second / MINUTE) as u32), 500.0));
+    }
+    for (pid, label) in [(70, "early"), (71, "without a GPU")] {
+        node.records.push(Record::Job(JobAccount::new(run(pid, label).job(), START + 70 * MINUTE * 1000)));
+    }
+    let listed = node.load().ask("jobs", json!({"window": "30h", "limit": 2}));
+    assert_eq!(json!([listed["count"], ids(&listed)]), json!([30 * 60 + 1, ["pid:2799", "pid:2798"]]));
+    assert_eq!(listed["jobs"][1]["gpu_indices"], json!([0, 1]));
 }

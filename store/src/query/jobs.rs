@@ -1,6 +1,8 @@
-//! The jobs of a window, from its processes and the digests' sums by job, and what one of them used.
+//! The jobs of a window, and what some of them used.
+//!
+//! A digest has the hashes of its jobs. So the jobs of a crowd are counted by those, and only the latest periods are
+//! opened, until no job in the others can have started later than those that have been found.
 
-use std::cell::RefCell;
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -8,79 +10,127 @@ use std::sync::Arc;
 use gpulore_model::{GpuId, JobKey, JobQuery, JobSpan, Page, ProcessFilter, ProcessUsage, Timestamp};
 
 use crate::codec::owner::Member;
+use crate::codec::presence::Presence;
 use crate::codec::time::{Times, times_in};
 use crate::error::{Fault, Result};
 use crate::query::cover::{FoldedPeriod, cover_window};
 use crate::query::processes::read_lives;
 use crate::query::sieve::{Sieve, rules_out};
-use crate::query::top::{Top, unfold_all};
-use crate::segment::digests::JobSum;
+use crate::query::top::unfold_all;
+use crate::segment::digests::{JobHashes, JobSum, job_hash};
 use crate::segment::lines::{Halves, Line};
 use crate::segment::period::DigestPart;
 use crate::segment::reader::{QuickMap, Segments};
 
-/// Jobs are counted by holding them all in memory.
+/// The most jobs that are held in memory.
 const MOST_JOBS: usize = 200_000;
 
-#[derive(Default)]
-struct Jobs(QuickMap<JobKey, (JobSum, Vec<GpuId>)>);
+struct Search<'a> {
+    segments: &'a Segments<'a>,
+    query: &'a JobQuery,
+    sieve: Sieve<'a>,
+    found: QuickMap<JobKey, (JobSum, BTreeSet<GpuId>)>,
+    /// The periods of which only the hashes have been read.
+    closed: Vec<(FoldedPeriod, JobHashes)>,
+}
 
-impl Jobs {
-    /// GPUs come in order.
-    fn add(&mut self, gpu: GpuId, sum: JobSum) -> Result<()> {
-        let (known, gpus) =
-            self.0.entry(sum.member.owner.job(sum.member.key)).or_insert_with(|| (sum.clone(), Vec::new()));
+impl Search<'_> {
+    fn holders(&mut self, lines: Vec<Line>) -> Vec<(Member, Presence)> {
+        let passing = lines.into_iter().filter(|line| line.member.owner.is_holder() && self.sieve.passes(&line.member));
+        passing.filter_map(|line| Some((line.member, line.presence?))).collect()
+    }
+
+    fn add(&mut self, gpu: u32, sum: JobSum) -> Result<()> {
+        let key = sum.member.owner.job(sum.member.key);
+        let (known, gpus) = self.found.entry(key).or_insert_with(|| (sum.clone(), BTreeSet::new()));
         known.join(sum);
-        gpus.extend(Some(gpu).filter(|gpu| gpus.last() != Some(gpu)));
-        if self.0.len() > MOST_JOBS {
+        gpus.insert(GpuId(gpu));
+        if self.found.len() > MOST_JOBS {
             return Err(Fault::Refused(format!("there were over {MOST_JOBS} jobs; ask about a shorter window")));
         }
         Ok(())
     }
+
+    /// Leaves it closed if its hashes may be enough.
+    fn meet(&mut self, period: FoldedPeriod) -> Result<()> {
+        if self.sieve.passes_all()
+            && self.query.limit < MOST_JOBS
+            && let Some(hashes) = period.sums::<JobHashes>(self.segments, DigestPart::JobHashes)?
+        {
+            self.closed.push((period, hashes));
+            return Ok(());
+        }
+        if rules_out(self.segments, &period, &self.query.filter)? { Ok(()) } else { self.open(period) }
+    }
+
+    fn open(&mut self, period: FoldedPeriod) -> Result<()> {
+        let gpu = period.gpu;
+        if self.sieve.passes_all()
+            && let Some(sums) = period.sums::<Vec<JobSum>>(self.segments, DigestPart::Jobs)?
+        {
+            return sums.into_iter().filter(|sum| sum.member.owner.is_holder()).try_for_each(|sum| self.add(gpu, sum));
+        }
+        let (lines, finer) = period.unfold(self.segments, Halves::Presence)?;
+        for (member, presence) in self.holders(lines) {
+            self.add(gpu, JobSum::of(member, &presence))?;
+        }
+        finer.into_iter().try_for_each(|period| self.meet(period))
+    }
+
+    fn closed_until(&self) -> Option<i64> {
+        self.closed.iter().map(|(period, _)| period.period.times().end).max()
+    }
+
+    /// The first `limit` of the jobs that started after every closed period, the latest first.
+    fn latest(&self) -> Vec<JobSpan> {
+        let closed_until = self.closed_until();
+        let mut late: Vec<_> = self.found.iter().filter(|(_, (sum, _))| Some(sum.first_seen) >= closed_until).collect();
+        late.sort_unstable_by_key(|&(key, (sum, _))| (Reverse(sum.first_seen), key));
+        let is_whole = |key: &JobKey| {
+            let hash = job_hash(key);
+            self.closed.iter().all(|(_, hashes)| hashes.binary_search(&hash).is_err())
+        };
+        let whole = late.into_iter().filter(|(key, _)| is_whole(key)).take(self.query.limit);
+        whole
+            .map(|(key, (sum, gpus))| JobSpan {
+                key: key.clone(),
+                gpus: gpus.iter().copied().collect(),
+                first_seen: Timestamp(sum.first_seen),
+                last_seen: Timestamp(sum.last_seen),
+                process: Arc::new(sum.member.owner.process(sum.member.key)),
+            })
+            .collect()
+    }
+
+    fn count(self) -> usize {
+        let mut hashes: Vec<u64> = self.found.keys().map(job_hash).collect();
+        hashes.extend(self.closed.into_iter().flat_map(|(_, hashes)| hashes));
+        hashes.sort_unstable();
+        hashes.dedup();
+        hashes.len()
+    }
 }
 
 pub(crate) fn read_jobs(segments: &Segments, query: &JobQuery) -> Result<Page<JobSpan>> {
-    let jobs = RefCell::new(Jobs::default());
-    let mut sieve = Sieve::new(&query.filter);
-    let can_use_sums = sieve.passes_all();
-    for &gpu in BTreeSet::from_iter(&query.gpus) {
-        let cover = cover_window(segments, gpu.0, &times_in(query.window), Halves::Presence)?;
-        let mut present = |line: Line| {
-            line.presence
-                .filter(|_| line.member.owner.is_holder() && sieve.passes(&line.member))
-                .map(|own| (line.member, own))
-        };
-        let listed: Vec<_> = cover.lines.into_iter().filter_map(&mut present).collect();
-        for ((member, presence), life) in listed.iter().zip(read_lives(segments, gpu.0, listed.iter())?) {
+    let sieve = Sieve::new(&query.filter);
+    let mut search = Search { segments, query, sieve, found: QuickMap::default(), closed: Vec::new() };
+    for &GpuId(gpu) in BTreeSet::from_iter(&query.gpus) {
+        let cover = cover_window(segments, gpu, &times_in(query.window), Halves::Presence)?;
+        let listed = search.holders(cover.lines);
+        for ((member, presence), life) in listed.iter().zip(read_lives(segments, gpu, listed.iter())?) {
             let sum = JobSum::of(Member { key: member.key, owner: life.owner }, presence);
-            jobs.borrow_mut().add(gpu, JobSum { first_seen: life.first_seen, last_seen: life.last_seen, ..sum })?;
+            search.add(gpu, JobSum { first_seen: life.first_seen, last_seen: life.last_seen, ..sum })?;
         }
-        let take_sums = |period: &FoldedPeriod| {
-            let sums = if can_use_sums { period.sums::<Vec<JobSum>>(segments, DigestPart::Jobs)? } else { None };
-            let Some(sums) = sums else { return rules_out(segments, period, &query.filter) };
-            sums.into_iter()
-                .filter(|sum| sum.member.owner.is_holder())
-                .try_for_each(|sum| jobs.borrow_mut().add(gpu, sum))
-                .map(|()| true)
+        cover.folded.into_iter().try_for_each(|period| search.meet(period))?;
+    }
+    loop {
+        let items = search.latest();
+        let Some(end) = search.closed_until().filter(|_| items.len() < query.limit) else {
+            return Ok(Page { total: search.count(), items });
         };
-        let add =
-            |line| present(line).map_or(Ok(()), |(member, own)| jobs.borrow_mut().add(gpu, JobSum::of(member, &own)));
-        unfold_all(segments, cover.folded, Halves::Presence, take_sums, add)?;
+        let newest: Vec<_> = search.closed.extract_if(.., |(period, _)| period.period.times().end == end).collect();
+        newest.into_iter().try_for_each(|(period, _)| search.open(period))?;
     }
-    let jobs = jobs.into_inner().0;
-    let total = jobs.len();
-    let mut latest = Top::new(query.limit);
-    for (key, (sum, gpus)) in jobs {
-        latest.offer((Reverse(sum.first_seen), key), (sum, gpus));
-    }
-    let span = |((_, key), (sum, gpus)): ((_, JobKey), (JobSum, _))| JobSpan {
-        key,
-        gpus,
-        first_seen: Timestamp(sum.first_seen),
-        last_seen: Timestamp(sum.last_seen),
-        process: Arc::new(sum.member.owner.process(sum.member.key)),
-    };
-    Ok(Page { total, items: latest.items.into_iter().map(span).collect() })
 }
 
 /// What each matching process and allocation used.

@@ -9,8 +9,10 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::hash::Hasher;
 use std::sync::Arc;
 
+use fnv::FnvHasher;
 use gpulore_model::{GpuId, Grouping, JobKey, ProcessOrder, Usage, UsageKey};
 use serde::{Deserialize, Serialize};
 
@@ -183,6 +185,18 @@ impl JobSum {
     }
 }
 
+/// The jobs of the contained processes, by which they are counted without being read. In order.
+pub(crate) type JobHashes = Vec<u64>;
+
+pub(crate) fn job_hash(job: &JobKey) -> u64 {
+    let mut hasher = FnvHasher::default();
+    for part in [job.kind.into(), job.name.as_str(), job.instance.as_str()] {
+        hasher.write(part.as_bytes());
+        hasher.write_u8(0xff);
+    }
+    hasher.finish()
+}
+
 /// The rows of one digest.
 type DigestRows = Vec<(DigestPart, Vec<u8>)>;
 
@@ -267,7 +281,11 @@ fn sum_by_owner(contained: &[Line]) -> DigestRows {
         let stored = |(job, usage): (JobKey, _)| ((<&str>::from(job.kind).to_owned(), job.name, job.instance), usage);
         rows.push((DigestPart::JobUsages, to_bytes(&JobUsages::new(job_usages.into_iter().map(stored)))));
     }
-    rows.extend((!contained.is_empty()).then(|| (DigestPart::Labels, to_bytes(&labels.finish()))));
+    if !contained.is_empty() {
+        let mut hashes: JobHashes = jobs.keys().map(job_hash).collect();
+        hashes.sort_unstable();
+        rows.extend([(DigestPart::Labels, to_bytes(&labels.finish())), (DigestPart::JobHashes, to_bytes(&hashes))]);
+    }
     rows
 }
 

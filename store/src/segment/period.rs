@@ -20,12 +20,13 @@ pub(crate) enum DigestPart {
     Jobs,
     Labels,
     JobUsages,
+    JobHashes,
     Groups(Label),
 }
 
 impl DigestPart {
     pub fn all() -> impl Iterator<Item = Self> {
-        [Self::Main, Self::Jobs, Self::Labels, Self::JobUsages]
+        [Self::Main, Self::Jobs, Self::Labels, Self::JobUsages, Self::JobHashes]
             .into_iter()
             .chain(Label::ALL.iter().copied().map(Self::Groups))
     }
@@ -36,6 +37,7 @@ impl DigestPart {
             Self::Jobs => 1,
             Self::Labels => 2,
             Self::JobUsages => 3,
+            Self::JobHashes => 4,
             Self::Groups(label) => 16 + label.tag(),
         }
     }

@@ -48,12 +48,17 @@ fn answers(rig: &Rig, window: Window) -> Vec<String> {
     let of_bob = ProcessFilter { user: Some("bob".into()), ..ProcessFilter::default() };
     let of_one = ProcessFilter { pid: Some(2000), ..ProcessFilter::default() };
     let of_a_job = ProcessFilter { slurm_job: Some("40".into()), ..ProcessFilter::default() };
+    let of_either = ProcessFilter { any_of: vec![of_one.clone(), of_a_job.clone()], ..ProcessFilter::default() };
+    for limit in [1, 15, 1500] {
+        let query = JobQuery { gpus: gpus.clone(), window, filter: ProcessFilter::default(), limit };
+        answers.push(format!("{:?}", querier.jobs(&query).unwrap()));
+    }
     let mut used: Vec<_> =
-        querier.usage_of(&gpus, window, &of_a_job).unwrap().iter().map(|own| format!("{own:.2?}")).collect();
+        querier.usage_of(&gpus, window, &of_either).unwrap().iter().map(|own| format!("{own:.2?}")).collect();
     used.sort();
     answers.push(used.concat());
     for (filter, limit) in
-        [(ProcessFilter::default(), 0), (ProcessFilter::default(), 12), (of_bob, 3), (of_one, 3), (of_a_job, 3)]
+        [(ProcessFilter::default(), 0), (ProcessFilter::default(), 12), (of_bob, 3), (of_one, 3), (of_either, 3)]
     {
         for order in [ProcessOrder::PeakMemory, ProcessOrder::Lifetime] {
             let query = ProcessQuery { gpus: gpus.clone(), window, filter: filter.clone(), order, limit };
