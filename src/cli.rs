@@ -16,6 +16,7 @@ use serde_json::{Map, Value};
 
 use crate::commands::RunArguments;
 use crate::implied_command::with_implied_command;
+use crate::notifications::NotifySettings;
 use crate::settings::{FLEET, NetworkSettings, RECORDING, Settings, duration};
 
 const EXAMPLES: &str = "\
@@ -42,6 +43,8 @@ pub enum Task {
     Ask(Asked),
     /// Is this node fit for jobs? Prints one line, and exits with 0 if it is and 1 if not
     Health(HealthArguments),
+    /// Send a labelled test to each target of --notify-file, and exit with 1 if one fails
+    NotifyTest(NotifySettings),
     /// Read GPU logs into the store
     Import {
         #[command(flatten)]
@@ -91,7 +94,12 @@ pub enum Task {
 #[derive(Subcommand)]
 pub enum Recorder {
     /// Record, and serve the page, the HTTP API, MCP and /metrics
-    Serve(NetworkSettings),
+    Serve {
+        #[command(flatten)]
+        network: NetworkSettings,
+        #[command(flatten)]
+        notify: NotifySettings,
+    },
     /// Speak MCP on stdin and stdout, and record unless something else does
     Mcp,
 }

@@ -9,6 +9,7 @@ mod import_report;
 mod import_stream;
 mod import_summary;
 mod logging;
+mod notifications;
 mod owner;
 mod place;
 mod recorder;

@@ -1,12 +1,12 @@
-//! The flags for notifications, their start beside a recorder, and `gpulore notify-test`.
+//! The flags for notifications, and their start beside a recorder.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use gpulore_model::{Clock, Memos, Severity, SystemClock};
-use gpulore_notify::{Notifier, Sources, TargetFile, Url, parse_public_url, send_test};
+use gpulore_model::{Memos, Severity};
+use gpulore_notify::{Notifier, Sources, TargetFile, Url, parse_public_url};
 use gpulore_query::{Engine, Error};
 use gpulore_store::Store;
 
@@ -25,7 +25,8 @@ pub struct NotifySettings {
 }
 
 fn severity() -> impl TypedValueParser<Value = Severity> {
-    PossibleValuesParser::new(["info", "warning", "critical"]).try_map(|word| serde_json::from_value(word.to_lowercase().into()))
+    PossibleValuesParser::new(["info", "warning", "critical"])
+        .try_map(|word| serde_json::from_value(word.to_lowercase().into()))
 }
 
 impl NotifySettings {
@@ -38,34 +39,22 @@ impl NotifySettings {
         TargetFile::read(file).map_err(bad_file)?.problem.map_or(Ok(()), |problem| Err(bad_file(problem)))
     }
 
-    pub fn start(&self, host_name: String, engine: &Engine, store: Arc<Store>) -> std::io::Result<Option<Arc<Notifier>>> {
+    pub fn start(
+        &self,
+        host_name: String,
+        engine: &Engine,
+        store: Arc<Store>,
+    ) -> std::io::Result<Option<Arc<Notifier>>> {
         let Some(mut settings) = self.for_host(host_name) else { return Ok(None) };
         settings.simulated = engine.simulated;
         settings.hides_processes = engine.policy.access.hide_processes;
         let memos = Arc::new(DurableMemos(store));
-        Notifier::start(&settings, Sources { history: engine.visible_history(), memos, clock: engine.clock.clone() }).map(Some)
+        Notifier::start(&settings, Sources { history: engine.visible_history(), memos, clock: engine.clock.clone() })
+            .map(Some)
     }
 
-    /// Tests all targets at once. Gives a line for each, and whether all took the test. Bad lines are its error, once
-    /// `show` has been given the good ones' results.
-    pub fn test(&self, host_name: String, show: impl Fn(&str) -> anyhow::Result<()>) -> anyhow::Result<bool> {
-        let settings = self.for_host(host_name).ok_or_else(|| bad_file("give the file of targets to test"))?;
-        let file = TargetFile::read(&settings.file).map_err(bad_file)?;
-        let settings = &settings;
-        let mut all_took_it = true;
-        std::thread::scope(|scope| {
-            let start = |target| scope.spawn(move || send_test(target, settings, SystemClock.now()));
-            let tests: Vec<_> = file.targets.iter().map(start).collect();
-            file.targets.iter().zip(tests).try_for_each(|(target, test)| {
-                let outcome = test.join().unwrap_or_else(|_| Err("the test did not finish".into()));
-                all_took_it &= outcome.is_ok();
-                show(&outcome.map_or_else(|why| format!("{target}: FAILED, {why}\n"), |()| format!("{target}: sent\n")))
-            })
-        })?;
-        file.problem.map_or(Ok(all_took_it), |problem| Err(bad_file(problem).into()))
-    }
-
-    fn for_host(&self, host_name: String) -> Option<gpulore_notify::Settings> {
+    /// `None` without `--notify-file`.
+    pub fn for_host(&self, host_name: String) -> Option<gpulore_notify::Settings> {
         let mut settings = gpulore_notify::Settings::new(self.notify_file.clone()?, host_name);
         settings.least_severity = self.notify_severity.unwrap_or(settings.least_severity);
         settings.public_url = self.public_url.clone();
@@ -73,7 +62,7 @@ impl NotifySettings {
     }
 }
 
-fn bad_file(why: impl std::fmt::Display) -> Error {
+pub fn bad_file(why: impl std::fmt::Display) -> Error {
     Error::bad_argument(format!("--notify-file: {why}"))
 }
 

@@ -15,6 +15,7 @@ use gpulore_model::text::quoted;
 use gpulore_model::{
     Access, Allocations, Deadline, Gpu, Health, Hints, History, Live, Process, ReadError, Snapshot, SystemClock, Vitals,
 };
+use gpulore_notify::Notifier;
 use gpulore_otlp::{Exporter, Exposition, Sources};
 use gpulore_query::{Answerer, Call, Engine, Entry, Error, ErrorKind, Evaluator, Recording, Tools};
 use gpulore_store::{Loss, Mode, Options, Store};
@@ -61,6 +62,7 @@ pub struct Recorder {
     exporter: Option<Arc<Exporter>>,
     exposition: Option<Exposition>,
     evaluation: Option<Evaluation>,
+    notifier: Option<Arc<Notifier>>,
     /// What the latest backups lack, by the ids that their callers gave them.
     backup_losses: Mutex<VecDeque<(String, Vec<Loss>)>>,
     paused_until: Mutex<Option<Instant>>,
@@ -112,6 +114,7 @@ impl Recorder {
             exporter: None,
             exposition: None,
             evaluation: None,
+            notifier: None,
             backup_losses: Mutex::default(),
             paused_until: Mutex::default(),
             is_open: true.into(),
@@ -120,6 +123,7 @@ impl Recorder {
             store.start_background();
             recorder.evaluation = recorder.engine.evaluator.clone().map(Evaluation::start).transpose()?;
             recorder.engine.health.push(Arc::new(logging::LogHealth));
+            recorder.start_notifier(settings, store.clone()).inspect_err(|_| drop(recorder.close()))?;
             recorder.start_export(settings, store).inspect_err(|_| drop(recorder.close()))?;
         }
         Ok(recorder)
@@ -153,10 +157,17 @@ impl Recorder {
             exporter: None,
             exposition: None,
             evaluation: None,
+            notifier: None,
             backup_losses: Mutex::default(),
             paused_until: Mutex::default(),
             is_open: true.into(),
         })
+    }
+
+    fn start_notifier(&mut self, settings: &Settings, store: Arc<Store>) -> std::io::Result<()> {
+        self.notifier = settings.notify.start(settings.recording.host_name(), &self.engine, store)?;
+        self.engine.health.extend(self.notifier.clone().map(|notifier| notifier as Arc<dyn Health>));
+        Ok(())
     }
 
     fn start_export(&mut self, settings: &Settings, store: Arc<Store>) -> anyhow::Result<()> {
@@ -190,6 +201,9 @@ impl Recorder {
         match &self.evaluation {
             Some(evaluation) => evaluation.stop(stop_source),
             None => stop_source(),
+        }
+        if let Some(notifier) = &self.notifier {
+            notifier.stop();
         }
         self.exporter.iter().for_each(|exporter| exporter.stop());
         self.store.iter().try_for_each(|store| store.close()).context("the newest samples could not be stored")

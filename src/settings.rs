@@ -12,6 +12,8 @@ use gpulore_model::time::{HOUR_MS, SECOND_MS, format_duration_ms, parse_duration
 use gpulore_model::{Access, GpuFilter};
 use gpulore_query::{Policy, Tools};
 
+use crate::notifications::NotifySettings;
+
 #[derive(Clone, Args)]
 pub struct Settings {
     #[command(flatten, next_help_heading = "Where to ask")]
@@ -22,6 +24,9 @@ pub struct Settings {
     pub recording: RecordingSettings,
     #[command(flatten, next_help_heading = FLEET)]
     pub fleet: FleetSettings,
+    /// Only `serve` has these flags, and hands them on to its recorder here.
+    #[arg(skip)]
+    pub notify: NotifySettings,
 }
 
 pub const RECORDING: &str = "Recording";

@@ -6,6 +6,7 @@ mod health;
 mod import;
 mod maintain;
 mod mcp;
+mod notify_test;
 mod repair;
 mod run;
 mod serve;
@@ -42,7 +43,8 @@ fn run_task(settings: Settings, task: Task) -> anyhow::Result<i32> {
     match task {
         Task::Ask(asked) => return ask::run(&settings, asked),
         Task::Health(arguments) => return health::run(settings, arguments),
-        Task::Record(Recorder::Serve(network)) => serve::run(&settings, network)?,
+        Task::NotifyTest(notify) => return notify_test::run(&notify, settings.recording.host_name()),
+        Task::Record(Recorder::Serve { network, notify }) => serve::run(&Settings { notify, ..settings }, network)?,
         Task::Record(Recorder::Mcp) => mcp::run(settings)?,
         Task::Import { log, json } => import::run(&settings, log, json)?,
         Task::Export(arguments) => maintain::export(&settings, arguments.0)?,

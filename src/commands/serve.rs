@@ -31,6 +31,7 @@ pub fn run(settings: &Settings, network: NetworkSettings) -> anyhow::Result<()> 
     let tls = tls_cert.zip(tls_key).map(|(certificate, key)| Tls::load(&certificate, &key));
     let tls = tls.transpose().map_err(|why| anyhow!(why))?;
     gpulore_otlp::Exporter::check_env().map_err(Error::bad_argument)?;
+    settings.notify.check(settings.fleet.fleet_url.is_some())?;
     let runtime = start_runtime()?;
     let stop = runtime.block_on(async {
         // logrotate scripts send it, and a terminal that closes is no reason to stop recording.

@@ -19,6 +19,7 @@ mod import;
 mod manual;
 mod mcp_clients;
 mod mig;
+mod notifications;
 mod owners;
 mod ownership;
 mod process_trees;

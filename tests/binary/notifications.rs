@@ -27,7 +27,8 @@ impl Receiver {
         std::thread::spawn(move || {
             for connection in listener.incoming() {
                 let mut request = BufReader::new(connection.unwrap());
-                let head: Vec<String> = (&mut request).lines().map_while(Result::ok).take_while(|it| !it.is_empty()).collect();
+                let head: Vec<String> =
+                    (&mut request).lines().map_while(Result::ok).take_while(|it| !it.is_empty()).collect();
                 let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
                 let Ok(body) = serde_json::from_reader((&mut request).take(length.unwrap_or(0))) else { continue };
                 let status = status.load(Ordering::Relaxed);
@@ -54,7 +55,8 @@ fn a_fault_outlasts_an_outage_and_a_crash_and_a_silent_target_holds_up_nobody() 
     let receiver = Receiver::start(404);
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let mut node = Node::new("gpus=3");
-    let targets = node.write("targets", format!("slack http://{}/hush\nwebhook {}\n", silent.local_addr().unwrap(), receiver.url));
+    let targets = node
+        .write("targets", format!("slack http://{}/hush\nwebhook {}\n", silent.local_addr().unwrap(), receiver.url));
     let flags = ["--notify-file", &targets];
     node.serve(&flags);
     node.await_ticks(6);
@@ -106,7 +108,8 @@ fn a_test_is_labelled_and_fails_if_one_target_does() {
     assert_eq!(test(format!("webhook {}", sound.url)).code, Some(0));
     let outcome = test(format!("ntfy {}\nslack {}", refusing.url, sound.url));
     assert_eq!(outcome.code, Some(1));
-    let expected = "ntfy on line 1: FAILED, it answered 403 Forbidden; check the credentials in the URL\nslack on line 2: sent\n";
+    let expected =
+        "ntfy on line 1: FAILED, it answered 403 Forbidden; check the credentials in the URL\nslack on line 2: sent\n";
     assert_eq!(outcome.stdout, expected);
     let taken = sound.taken.lock();
     assert_eq!(taken[0]["alerts"][0]["labels"]["kind"], "test");

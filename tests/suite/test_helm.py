@@ -16,6 +16,7 @@ EVERYTHING = (
     "serviceMonitor.labels.release=prometheus,otlp.endpoint=http://collector:4317,otlp.protocol=grpc,"
     "otlp.headersSecret=otlp,auth.existingSecret=mine,auth.allowedHosts={gpus.example.org},"
     "priorityClassName=system-node-critical,imagePullSecrets[0].name=pull,podLabels.team=ml,allocations.enabled=true,"
+    "notify.secret=targets,notify.severity=critical,notify.publicUrl=https://gpus.example.org,"
     "health.readiness=true,health.expectGpus=8,health.strict=true"
 )
 # The operator's own schema is not at hand, so a ServiceMonitor is checked as an object, and not field by field.

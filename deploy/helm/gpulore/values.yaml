@@ -68,6 +68,13 @@ otlp:
   # A Secret whose key `headers` holds OTEL_EXPORTER_OTLP_HEADERS.
   headersSecret: ""
 
+notify:
+  # A Secret whose key `targets` holds the lines of --notify-file. A change to it needs no restart.
+  secret: ""
+  severity: warning
+  # The page's address as people reach it, for the link in each message. $(GPULORE_HOST_NAME) is the node's name.
+  publicUrl: ""
+
 serviceMonitor:
   enabled: false
   interval: 15s

@@ -3,6 +3,7 @@
 {{- $kubeletDir := and .Values.processes.enabled (.Values.allocations).enabled .Values.allocations.podResourcesDir }}
 {{- $user := or .Values.kernelLog $kubeletDir | empty | ternary 65532 0 }}
 {{- $podLogDir := and .Values.processes.enabled .Values.processes.podLogDir }}
+{{- $notifySecret := (.Values.notify | default dict).secret }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -109,6 +110,11 @@ spec:
                 secretKeyRef: {name: {{ quote . }}, key: headers}
             {{- end }}
             {{- end }}
+            {{- if $notifySecret }}
+            - {name: GPULORE_NOTIFY_FILE, value: /etc/gpulore-notify/targets}
+            - {name: GPULORE_NOTIFY_SEVERITY, value: {{ .Values.notify.severity | quote }}}
+            - {name: GPULORE_PUBLIC_URL, value: {{ .Values.notify.publicUrl | quote }}}
+            {{- end }}
             {{- with .Values.extraEnv }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -150,6 +156,9 @@ spec:
             - {name: store, mountPath: /var/lib/gpulore}
             - {name: token, mountPath: /etc/gpulore, readOnly: true}
             - {name: tmp, mountPath: /tmp}
+            {{- if $notifySecret }}
+            - {name: notify, mountPath: /etc/gpulore-notify, readOnly: true}
+            {{- end }}
             {{- if $podLogDir }}
             - {name: pods, mountPath: /var/log/pods, readOnly: true}
             {{- end }}
@@ -166,6 +175,10 @@ spec:
           secret: {secretName: {{ include "gpulore.secret" . | quote }}, defaultMode: 288}
         - name: tmp
           emptyDir: {}
+        {{- if $notifySecret }}
+        - name: notify
+          secret: {secretName: {{ quote $notifySecret }}, defaultMode: 288}
+        {{- end }}
         {{- if $podLogDir }}
         - name: pods
           hostPath: {path: {{ quote $podLogDir }}}
