@@ -144,7 +144,10 @@ fn commands(page: &mut String) -> std::fmt::Result {
 
 fn settings(page: &mut String) -> std::fmt::Result {
     let command = cli::command();
-    writeln!(page, "\n## Settings\n\nEvery command takes these after its name, but the last two groups are for `serve`.")?;
+    writeln!(
+        page,
+        "\n## Settings\n\nEvery command takes these after its name, but the last two groups are for `serve`."
+    )?;
     let mut last_heading = None;
     for setting in command.find_subcommand("serve").unwrap().get_arguments() {
         if std::mem::replace(&mut last_heading, setting.get_help_heading()) != setting.get_help_heading() {

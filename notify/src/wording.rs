@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use gpulore_model::JobKind;
 use gpulore_model::text::inert;
 use gpulore_model::time::{SECOND_MS, format_duration_ms, local_zone_name};
 
@@ -84,7 +85,10 @@ pub fn details(alert: &Alert, origin: &Origin) -> String {
 fn owner(alert: &Alert) -> Option<String> {
     let process = alert.latest.episode.process.as_ref()?;
     let user = process.user.as_ref().map(|user| format!(" of {user}")).unwrap_or_default();
-    Some(format!("{}{user}, {}", process.job_id(), process.label()))
+    Some(match process.job().kind {
+        JobKind::Pid => process.label() + &user,
+        _ => format!("{}{user}, {}", process.job_id(), process.label()),
+    })
 }
 
 fn when(alert: &Alert) -> String {
