@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use gpulore_model::JobKind;
 use gpulore_model::text::inert;
 use gpulore_model::time::{SECOND_MS, format_duration_ms, local_zone_name};
+use gpulore_model::{JobKind, ProcessKind};
 
 use crate::alert::{Alert, Origin, Realness, Status};
 use crate::finding::severity_word;
@@ -85,9 +85,11 @@ pub fn details(alert: &Alert, origin: &Origin) -> String {
 fn owner(alert: &Alert) -> Option<String> {
     let process = alert.latest.episode.process.as_ref()?;
     let user = process.user.as_ref().map(|user| format!(" of {user}")).unwrap_or_default();
-    Some(match process.job().kind {
-        JobKind::Pid => process.label() + &user,
-        _ => format!("{}{user}, {}", process.job_id(), process.label()),
+    let names_its_job = process.job().kind == JobKind::Pid || process.kind == ProcessKind::Allocation;
+    Some(if names_its_job {
+        process.label() + &user
+    } else {
+        format!("{}{user}, {}", process.job_id(), process.label())
     })
 }
 
