@@ -98,7 +98,7 @@ pub enum Recorder {
         #[command(flatten)]
         network: NetworkSettings,
         #[command(flatten)]
-        notify: NotifySettings,
+        notify: Box<NotifySettings>,
     },
     /// Speak MCP on stdin and stdout, and record unless something else does
     Mcp,

@@ -44,7 +44,9 @@ fn run_task(settings: Settings, task: Task) -> anyhow::Result<i32> {
         Task::Ask(asked) => return ask::run(&settings, asked),
         Task::Health(arguments) => return health::run(settings, arguments),
         Task::NotifyTest(notify) => return notify_test::run(&notify, settings.recording.host_name()),
-        Task::Record(Recorder::Serve { network, notify }) => serve::run(&Settings { notify, ..settings }, network)?,
+        Task::Record(Recorder::Serve { network, notify }) => {
+            serve::run(&Settings { notify: *notify, ..settings }, network)?
+        }
         Task::Record(Recorder::Mcp) => mcp::run(settings)?,
         Task::Import { log, json } => import::run(&settings, log, json)?,
         Task::Export(arguments) => maintain::export(&settings, arguments.0)?,
