@@ -20,9 +20,8 @@ pub fn allocations(window: Window, known_since: Timestamp) -> impl Iterator<Item
         let mut allocation = Allocation::new(job, gpus.into_iter().map(uuid).collect(), span.start.max(known_since));
         allocation.until = at.min(span.end);
         allocation.has_ended = at >= span.end;
-        // The kubelet knows no user.
-        allocation.user = owner.user.filter(|_| owner.slurm_job.is_some());
-        allocation.account = allocation.user.as_deref().map(|user| slurm_account(user).into());
+        allocation.account = owner.slurm_job.and(owner.user.as_deref()).map(|user| slurm_account(user).into());
+        allocation.user = owner.user;
         Some(allocation)
     })
 }
