@@ -162,7 +162,7 @@ export function axis({ start, end }, most = 4) {
     /** @type {Intl.DateTimeFormatOptions} */
     const clock = { hour: "2-digit", minute: "2-digit", second: everyMs < MINUTE ? "2-digit" : undefined };
     const text = timeParts(at, local % DAY === 0 && everyMs >= MINUTE ? { month: "short", day: "numeric" } : clock);
-    const anchor = share < 0.1 ? "start" : share > 0.9 ? "end" : "middle";
+    const anchor = share < 0.05 ? "start" : share > 0.95 ? "end" : "middle";
     labels.push(svg("text", { x: `${100 * share}%`, y: 11, "text-anchor": anchor }, text));
   }
   return svg("svg.axis", { "aria-hidden": "true" }, labels);

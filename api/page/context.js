@@ -95,8 +95,8 @@ function hasMomentOutside({ moment, shown, state }) {
 /** A notification names a finding and its beginning. The window becomes that episode's, whatever has happened since. */
 async function settleEpisode() {
   const address = location.hash;
-  const { host, index, uuid, finding: kind, at = "", window, start, end } = current();
-  if (!kind || !isStamp(at) || window || start || end) return;
+  const { host, index, uuid, finding: kind, at = "", on, window, start, end } = current();
+  if (!kind || !isStamp(at) || on || window || start || end) return;
   const since = Date.parse(at);
   const earlier = stamp(since - MINUTE);
   const asked = await ask("diagnose", { host, index, uuid, start: earlier });

@@ -100,6 +100,7 @@ export const forPeople = (text) =>
     .replace(/\d{4}-\d\d-\d\dT[\d:.]+Z/g, (at) => (Number.isNaN(Date.parse(at)) ? at : time(at)))
     .replace(/\b(\d+(?:\.\d+)?) (of|to) (?=[\d.]+ MiB)/g, (_, mib, word) => `${memory(Number(mib))} ${word} `)
     .replace(/\b(\d+(?:\.\d+)?) MiB\b(?!\/s)/g, (_, mib) => memory(Number(mib)))
+    .replace(/\b(is|are) null\b/g, "$1 not known")
     .replace(/\b([0-9a-f]{12})[0-9a-f]{52}\b/g, "$1");
 
 /** A time for the address, which means the same in every zone. @param {number} ms */

@@ -9,7 +9,7 @@ import { around } from "./zoom.js";
 const MOST_PAGES = 200;
 /** Notes that tell a program how to ask otherwise, which the page's own controls do. */
 const FOR_PROGRAMS =
-  /leave out index and uuid|raise limit|summed as "other"|seconds_by_flag|Steps were lengthened|give an instance's uuid/;
+  /leave out index and uuid|raise limit|summed as "other"|seconds_by_flag|^Null for want|Steps were lengthened|give an instance's uuid/;
 
 /** @param {string} title @param {...Child} body */
 export const empty = (title, ...body) => h("div.empty", {}, h("h2", {}, title), body);
@@ -197,7 +197,7 @@ export function processName({ name, script, pid }) {
     "span.process",
     {},
     h("strong", {}, script ?? name ?? "unknown"),
-    h("span.quiet", {}, ` ${script && name ? `${name} · ` : ""}pid ${pid}`),
+    h("span.quiet", {}, ` ${script && name ? `${name} · ` : ""}pid\u00a0${pid}`),
   );
 }
 

@@ -118,6 +118,8 @@ def test_an_empty_gpu_is_not_taken_for_an_empty_machine(page, demo):
     visit(page, demo, "index=3&at=2026-03-01T08:40:00Z")
     expect(page.locator(".moment .none")).to_have_text("No process was on GPU 3. On the other GPUs:")
     expect(page.locator(".moment tbody")).to_contain_text("chat_server.py")
+    page.locator(".moment .allocation a").click()
+    expect(page.locator(".job")).to_contain_text("distill.py")
 
 
 def test_a_moment_outside_a_chosen_window_is_dropped_and_the_usual_window_moves_to_it(page, demo):
@@ -189,6 +191,11 @@ def test_a_picked_reading_comes_into_view_in_words_and_a_counter_as_its_rate(pag
     expect(page.locator(".extra .chart")).to_be_in_viewport(ratio=1)
     readings.get_by_text("Clocks held down by").click()
     expect(page.locator(".extra .value")).to_have_text("Clocks held down by heat, share of timepeak 100%")
+
+
+def test_a_reading_that_is_sampled_less_often_has_no_gaps_between_its_samples(page, demo):
+    visit(page, demo, "index=4&metric=pcie_width_lanes&start=2026-03-01T09:30:00Z&end=2026-03-01T09:40:00Z")
+    assert page.locator(".extra .line").get_attribute("d").count("M") == 1
 
 
 def test_every_chart_takes_the_keyboard(page, demo):

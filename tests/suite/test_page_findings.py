@@ -17,6 +17,7 @@ def test_the_verdict_comes_first_and_every_gpu_has_values_and_four_charts(page, 
     expect(page.locator(".gpu").first.locator(".value strong")).to_have_text(
         [re.compile(rf"\d{unit}$") for unit in ("%", " [MG]iB", " W", " °C")]
     )
+    expect(page.locator(".gpu .holders").first).to_have_text("used by nlp")
     marked = [page.locator(".gpu").nth(index).locator('.mark[data-kind="xid"]').count() > 0 for index in range(8)]
     assert marked == [False] * 7 + [True]
 

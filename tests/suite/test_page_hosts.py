@@ -27,13 +27,14 @@ def test_a_thousand_gpus_open_on_their_hosts_and_come_in_pages(page):
         expect(page.locator(".gpu .value").first).to_contain_text("peak 16%")
 
 
-def test_a_fleet_opens_on_its_hosts(page, node, victoria_metrics):
+def test_a_fleet_opens_on_its_hosts_and_has_their_usage_and_jobs(page, node, victoria_metrics):
     victoria_metrics.start()
     node.env |= {
         "OTEL_EXPORTER_OTLP_METRICS_ENDPOINT": victoria_metrics.otlp_url,
         "OTEL_METRIC_EXPORT_INTERVAL": "1000",
     }
-    node.drive({"gpu0.util": 37})
+    sleeper = node.spawn("sleep", "300")
+    node.drive({"gpu0.util": 37, "gpu0.compute": f"{sleeper.pid}:900"})
     node.serve("--host-name", "node7", "--otlp-step", "1s")
     with Node() as desk:
         desk.serve("--fleet-url", victoria_metrics.url, until="/healthz")
@@ -42,6 +43,13 @@ def test_a_fleet_opens_on_its_hosts(page, node, victoria_metrics):
         expect(page.locator(".hosts tbody tr")).to_contain_text("37%")
         page.get_by_role("link", name="node7", exact=True).click()
         expect(page.locator(".value strong").first).to_have_text("37%")
+        eventually(lambda: victoria_metrics.flush() or desk.ask("jobs")["count"])
+        page.get_by_role("link", name="Usage").click()
+        expect(page.locator(".over-time .chart")).to_be_visible()
+        page.get_by_role("link", name="Jobs").click()
+        page.locator(".jobs .job-link").click()
+        expect(page.locator(".job")).to_contain_text("sleep")
+        expect(page.locator(".gpus .chart")).to_have_count(4)
 
 
 def test_an_import_shows_at_the_next_refresh_with_its_span_its_peak_and_its_ended_trouble(page):
@@ -57,6 +65,10 @@ def test_an_import_shows_at_the_next_refresh_with_its_span_its_peak_and_its_ende
         expect(row.locator("td")).to_have_text(
             ["b1 × T4", "Thermal throttle, ended", "77%", "0.77 h", "Mar 1, 02:00 to Mar 1, 03:00"], timeout=10_000
         )
+
+        page.set_viewport_size({"width": 800, "height": 800})
+        assert row.locator("td").first.bounding_box()["width"] > 100
+        assert page.evaluate("document.documentElement.scrollWidth") == 800
 
         visit(page, node, f"start={START:%F}T00:10:00Z&end={START:%F}T00:20:00Z")
         for host, text in (("b", "The store holds Mar 1, 02:00 to Mar 1, 03:00"), ("", "10%")):

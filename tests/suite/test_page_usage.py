@@ -15,7 +15,7 @@ def test_usage_has_no_share_above_all_and_tells_unknown_from_nobody(page, crowd,
     expect(page.locator(".usage em")).to_have_text(["Owner unknown", "Not known"])
     visit(page, crowd, "view=usage&host=bare")
     expect(page.locator(".usage tbody td:first-child")).to_have_text("Not knownno process list was recorded")
-    visit(page, demo, "view=usage&group=container")
+    visit(page, demo, "view=usage&group=container&window=7d")
     expect(page.locator(".usage em")).to_have_text(["In no known container", "Nobody"])
     expect(page.locator(".usage tbody strong").first).to_have_text(re.compile(r"^[0-9a-f]{12} $"))
 

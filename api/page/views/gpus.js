@@ -22,6 +22,8 @@ export const MAIN = [
   { name: "power_draw_watts", title: "Power", format: watts, limit: "power_limit_watts", top: 0 },
   { name: "temperature_celsius", title: "Temperature", format: celsius, top: 100 },
 ];
+/** The names of some metrics, and of those that give their scales. @param {Main[]} metrics */
+export const withLimits = (metrics) => metrics.flatMap(({ name, limit }) => (limit ? [name, limit] : [name]));
 /** Reasons for lower clocks that are a fault, and not the GPU's ordinary economy. */
 const SLOWDOWNS = ["hw_slowdown", "sw_thermal_slowdown", "hw_thermal_slowdown", "hw_power_brake_slowdown"];
 /** @type {Record<string, Severity>} */
@@ -42,7 +44,7 @@ function valueOf({ readings }, metric) {
   return typeof value === "number" ? value : null;
 }
 
-/** @param {Row} row @param {string} metric */
+/** @param {Row} row @param {string | undefined} metric */
 const seriesOf = ({ gpu, history }, metric) =>
   history.answer?.series.find((series) => series.metric === metric && gpuKey(series) === gpuKey(gpu));
 
@@ -66,7 +68,8 @@ export async function gpusView(context) {
   const all = selected(context);
   const isOne = all.length === 1;
   const picked = isOne ? gpuMetrics(context).find(({ name }) => name === state.metric) : undefined;
-  const metrics = [...new Set([...MAIN, ...(picked ? [picked] : [])].map(({ name }) => name))];
+  const metrics = isOne ? withLimits(MAIN) : MAIN.map(({ name }) => name);
+  const extra = MAIN.some(({ name }) => name === picked?.name) ? undefined : picked;
   const page = paged(state, all, GPUS_A_PAGE);
   /** @param {Arguments} gpus */
   const history = (gpus) => ask("history", { ...gpus, ...when, metrics: metrics.join(), points: isOne ? 400 : 200 });
@@ -84,9 +87,11 @@ export async function gpusView(context) {
     const list = isOne && (await readingsCard(context, gpu, isOfTheWindow ? readings.answer : undefined));
     return { gpu, history: series, list, readings: readings?.answer ?? /** @type {Row["readings"]} */ (listed) };
   };
-  const [found, whole, diagnosis, events, totals] = await Promise.all([
+  const [found, whole, ofExtra, diagnosis, events, totals] = await Promise.all([
     Promise.all(page.rows.map(read)),
     together,
+    // Asked alone, so that its steps are as long as its own samples are apart.
+    extra && ask("history", { ...which, ...when, metrics: extra.name, points: 400 }),
     diagnose(context),
     askMarks(context, { ...which, ...when }),
     askTotals(context, !isOne),
@@ -112,7 +117,8 @@ export async function gpusView(context) {
       verdict,
       totals.tiles(),
       h("div", {}, !hasSamples && !first.off && noData(context)),
-      (hasSamples || isAlive || first.off) && (isOne ? oneGpu(context, rows[0], picked) : manyGpus(context, rows)),
+      (hasSamples || isAlive || first.off) &&
+        (isOne ? oneGpu(context, rows[0], extra, ofExtra) : manyGpus(context, rows)),
       page.pager,
       found[0].list,
       notes(isLog || !context.follows ? {} : live, first, events.outcome),
@@ -189,7 +195,8 @@ function cell(context, row, metric, rows, isLarge) {
   const { name, title, format } = metric;
   const columns = seriesOf(row, name);
   const peaks = rows.flatMap((other) => [valueOf(other, metric.limit), ...(seriesOf(other, name)?.max ?? [])]);
-  const top = Math.max(metric.top, valueOf(row, metric.limit) ?? highest(peaks) ?? 0);
+  const limits = seriesOf(row, metric.limit)?.max ?? [];
+  const top = Math.max(metric.top, valueOf(row, metric.limit) ?? highest([...limits, ...peaks]) ?? 0);
   return h(
     `div.metric${context.state.metric === name ? ".picked" : ""}`,
     { "data-metric": name },
@@ -203,11 +210,11 @@ function cell(context, row, metric, rows, isLarge) {
   );
 }
 
-export const chartHint = () =>
+export const chartHint = (lead = "") =>
   h(
     "p.hint",
     {},
-    "The line is the mean, the band runs from minimum to maximum. Drag to zoom; click to see who ran then.",
+    lead + "The line is the mean, the band runs from minimum to maximum. Drag to zoom; click to see who ran then.",
   );
 
 /** @param {Context} context @param {Row[]} rows */
@@ -231,19 +238,24 @@ function manyGpus(context, rows) {
   ];
 }
 
-/** @param {Context} context @param {Row} row @param {MetricInfo | undefined} picked */
-function oneGpu(context, row, picked) {
+/** @param {Context} context @param {Row} row @param {MetricInfo} [picked] @param {Row["history"]} history The picked metric's. */
+function oneGpu(context, row, picked, history = {}) {
   const { driver_version: driver, cuda_version: cuda, pci_bus_id: bus } = row.readings ?? {};
   const facts = [row.gpu.uuid, bus, driver && `driver ${driver}`, cuda && `CUDA ${cuda}`].filter(Boolean).join(" · ");
   const head = h("div.about", {}, nameOf(context, row), h("span.quiet", {}, facts));
   const cells = MAIN.map((metric) => cell(context, row, metric, [row], true));
-  const { answer } = row.history;
-  const series = picked && !MAIN.some(({ name }) => name === picked.name) && seriesOf(row, picked.name);
+  const { answer } = history;
+  const series = picked && seriesOf({ ...row, history }, picked.name);
   const extras = (series && answer ? plotsOf(picked, series, gridOf(answer, null)) : []).map((plot) => {
     const peak = highest(plot.columns.max ?? plot.columns.mean);
     const title = [h("span.title", {}, plot.title), peak !== null && h("small", {}, `peak ${plot.format(peak)}`)];
     const attributes = { "data-metric": picked?.name };
-    return h("div.metric.extra.picked", attributes, h("div.value", {}, title), chartOf(context, row, plot, true));
+    return h(
+      "div.metric.extra.picked",
+      attributes,
+      h("div.value", {}, title),
+      chartOf(context, { ...row, history }, plot, true),
+    );
   });
-  return [h("section.card.one-gpu", { "aria-label": "GPU" }, head, cells, extras), answer && chartHint()];
+  return [h("section.card.one-gpu", { "aria-label": "GPU" }, head, cells, extras), row.history.answer && chartHint()];
 }

@@ -11,6 +11,8 @@ import { diagnose, verdictCard } from "./verdict.js";
 
 const HOSTS_A_PAGE = 50;
 const MOST_HOSTS = 2000;
+/** Each host's span is a question of its own, so with more hosts it is not asked at every refresh. */
+const FEW_HOSTS = 8;
 const MOST_SQUARES = 16;
 /** What is wrong now comes before what has ended. */
 const RANK = { info: 0, warning: 2, critical: 4 };
@@ -107,7 +109,8 @@ function memoryNow({ devices }) {
 }
 
 /** @param {Host} host @param {Historical | undefined} all */
-const recorded = (host, all) => all && `${time(all.start)} to ${host.devices.length ? "now" : time(all.end)}`;
+const recorded = (host, all) =>
+  all && [h("div", {}, time(all.start)), h("div", {}, ` to ${host.devices.length ? "now" : time(all.end)}`)];
 
 /** @param {Context} context */
 export async function hostsView(context) {
@@ -124,7 +127,8 @@ export async function hostsView(context) {
   const { rows, pager } = paged(context.state, hosts, HOSTS_A_PAGE);
   // A fleet's survey has only some GPUs, and its backend would be asked too much for each host's span.
   const isStore = !status.answer?.fleet;
-  const spans = await Promise.all(isStore ? rows.map((host) => allOf(host.name, MINUTE)) : []);
+  const freshMs = rows.length > FEW_HOSTS ? MINUTE : undefined;
+  const spans = await Promise.all(isStore ? rows.map((host) => allOf(host.name, freshMs)) : []);
   const hasLive = hosts.some((host) => host.devices.length > 0);
   /** @type {[string, (host: Host, place: number) => Child, boolean][]} */
   const all = [
@@ -133,7 +137,7 @@ export async function hostsView(context) {
     ["GPUs now", (host) => host.devices.length > 0 && squares(host), hasLive],
     [">Utilization now", utilizationNow, hasLive],
     [">Memory now", memoryNow, hasLive],
-    [">Peak in window", ({ peaks }) => percent(peaks.length ? Math.max(...peaks) : null), isStore],
+    [">Peak utilization", ({ peaks }) => percent(peaks.length ? Math.max(...peaks) : null), isStore],
     [">Busy in window", (host) => rounded(host.busyHours, " h"), true],
     [">Recorded", (host, place) => recorded(host, spans[place].answer), isStore],
   ];

@@ -8,6 +8,7 @@ import { h } from "../dom.js";
 import {
   DAY,
   MINUTE,
+  SECOND,
   energy,
   forPeople,
   gpuKey,
@@ -23,7 +24,7 @@ import {
 import { bar, choice, failure, jobLink, notes, sentence, table, tiles, withCode } from "../parts.js";
 import { around } from "../zoom.js";
 import { askMarks } from "./events.js";
-import { MAIN, chartHint, highest } from "./gpus.js";
+import { MAIN, chartHint, highest, withLimits } from "./gpus.js";
 import { findingRow } from "./verdict.js";
 
 /** @typedef {import("./gpus.js").Main} Main */
@@ -31,6 +32,9 @@ import { findingRow } from "./verdict.js";
 const MOST_TO_COMPARE_WITH = 50;
 /** The jobs to compare with are of this long before and after. */
 const COMPARABLE_MS = 7 * DAY;
+const POINTS = 200;
+/** In shorter steps, the host's samples would have gaps between them. */
+const HOST_INTERVAL_MS = 5 * SECOND;
 const MOST_GPUS_CHARTED = 16;
 /** Each outcome's words, and how much it matters. @type {Record<string, [string, Severity | "ok"]>} */
 const OUTCOMES = {
@@ -53,15 +57,15 @@ const BOTTLENECKS = {
   slowed_gpu: "The GPU was slowed",
   shared_gpu: "The GPU was shared",
   unused: "A GPU went unused",
-  unknown: "No bottleneck is evident",
+  unknown: "The bottleneck is not known",
 };
-/** @type {[keyof Report["time"], string][]} */
+/** @type {[keyof Report["time"], string, string][]} */
 const PHASES = [
-  ["startup_seconds", "Starting up"],
-  ["working_seconds", "Working"],
-  ["paused_seconds", "Paused"],
-  ["idle_tail_seconds", "Idle at the end"],
-  ["unobserved_seconds", "Not observed"],
+  ["startup_seconds", "Starting up", "unused"],
+  ["working_seconds", "Working", "busy"],
+  ["paused_seconds", "Paused", "unused"],
+  ["idle_tail_seconds", "Idle at the end", "unused"],
+  ["unobserved_seconds", "Not observed", "unobserved"],
 ];
 /** @type {[Compared, string, Chart["format"]][]} */
 const COMPARED = [
@@ -112,17 +116,13 @@ export async function jobView(context, id) {
   const scope = { job: job.job_id, start, end };
   const life = spanOf(job);
   const nearby = { start: stamp(life.start - COMPARABLE_MS), end: stamp(life.start + COMPARABLE_MS) };
-  /** @param {Main[]} metrics */
-  const history = (metrics) =>
-    ask("history", {
-      ...scope,
-      metrics: metrics.flatMap(({ name, limit }) => [name, limit ?? []].flat()).join(),
-      points: 200,
-    });
+  /** @param {Main[]} metrics @param {number} points */
+  const history = (metrics, points) => ask("history", { ...scope, metrics: withLimits(metrics).join(), points });
+  const chartedMs = (Date.parse(end ?? "") || life.end) - (Date.parse(start ?? "") || life.start);
   const [compared, ofGpus, ofHosts, events, others] = await Promise.all([
     compare ? ask("job", { job: job.job_id, compare_to: compare }) : null,
-    history(MAIN),
-    history(OF_THE_HOST),
+    history(MAIN, POINTS),
+    history(OF_THE_HOST, Math.max(1, Math.min(POINTS, Math.floor(chartedMs / HOST_INTERVAL_MS)))),
     askMarks(context, scope),
     ask("jobs", { ...nearby, user: job.user, limit: MOST_TO_COMPARE_WITH }, MINUTE),
   ]);
@@ -150,7 +150,7 @@ export async function jobView(context, id) {
       job.gpus.length > MOST_GPUS_CHARTED && h("p.more", {}, `The first ${MOST_GPUS_CHARTED} of its GPUs`),
     ),
     hostCard({ ...context, shown }, ofHosts.answer),
-    chartHint(),
+    chartHint("The charts are of whole GPUs, and the bold figures are the job's own. "),
     h("div.job-halves", {}, timeCard(job), cpuCard(job)),
     comparison(context, job, compared, others.answer?.jobs ?? []),
     notes(report),
@@ -277,9 +277,9 @@ function hostCard(context, history) {
 
 /** @param {Report} job */
 function timeCard(job) {
-  const rows = PHASES.filter(([phase]) => job.time[phase] !== 0).map(([phase, title]) => [
-    title,
-    bar({ [phase === "working_seconds" ? "busy" : "unused"]: (job.time[phase] ?? 0) / (job.duration_seconds || 1) }),
+  const rows = PHASES.filter(([phase]) => job.time[phase] !== 0).map(([phase, title, paint]) => [
+    phase === "startup_seconds" && job.ended_at && !job.time.working_seconds ? "Without any work" : title,
+    bar({ [paint]: job.time[phase] ?? 0 }, job.duration_seconds || 1),
     seconds(job.time[phase]),
   ]);
   return h("section.card.list.phases", {}, h("h2", {}, "Where the time went"), table(["", "", ">"], rows));

@@ -4,7 +4,7 @@ import { NO_MOMENT, link, selecting } from "../address.js";
 import { ask } from "../api.js";
 import { h } from "../dom.js";
 import { MINUTE, SECOND, duration, figure, gpuKey, gpuLabel, memory, percent, stamp, time } from "../format.js";
-import { bar, gpuLink, gpuOf, notes, owner, processName, sentence, table } from "../parts.js";
+import { bar, gpuLink, gpuOf, jobLink, notes, owner, processName, sentence, table } from "../parts.js";
 
 const MOST_PROCESSES = 100;
 /** How long before the moment a process may have left, besides two samples. */
@@ -56,6 +56,12 @@ function whyNone({ answer, problem, off }, where) {
   return answer?.complete ? `No process was on ${where}.` : `Who was on ${where} at this moment is not known.`;
 }
 
+/** @param {Device | undefined} device @param {string | undefined} moment */
+function allocation(device, moment) {
+  const jobs = device?.allocated_to?.map((id) => [" ", jobLink(id, moment) ?? id]) ?? [];
+  return jobs.length > 0 && h("p.allocation", {}, "Allocated to", jobs);
+}
+
 /** @param {Context} context */
 export async function momentPanel(context) {
   const { state, moment } = context;
@@ -64,10 +70,11 @@ export async function momentPanel(context) {
   const gpu = chosenGpu(context);
   const host = { host: gpu?.host ?? state.host };
   const which = gpu ? selecting(gpu) : host;
-  const [own, everyone, before] = await Promise.all([
+  const [own, everyone, before, devices] = await Promise.all([
     ask("processes", { ...which, at: state.at }),
     ask("processes", { ...host, at: state.at }),
     moment ? justBefore(context, which, at) : [],
+    gpu && moment ? ask("gpus", { ...which, at: moment }) : null,
   ]);
   const present = own.answer?.processes ?? [];
   const listed = new Set(present.map(keyOf));
@@ -104,10 +111,11 @@ export async function momentPanel(context) {
     h(
       "div.scroller",
       {},
+      present.length === 0 && allocation(devices?.answer?.devices[0], moment),
       first.length === 0 && h("p.none", {}, whyNone(own, where), others.length > 0 && " On the other GPUs:"),
       rows.length > 0 && list,
       rows.length < all.length && h("p.more", {}, `The first ${figure(rows.length)} of ${figure(all.length)}`),
-      !own.answer?.complete && notes(own),
+      !own.answer?.complete && (present.length > 0 || first.length === 0) && notes(own),
     ),
   );
 }

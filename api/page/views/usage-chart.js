@@ -37,10 +37,13 @@ export async function askOverTime(context) {
   const grid = { ...shown, ...roundSteps(shown, status.answer?.fleet ? MOST_STEPS_OF_A_FLEET : MOST_STEPS, MINUTE) };
   const asked = [];
   for (let start = grid.firstStep; start < grid.end; start += grid.stepMs) {
-    const span = { start: Math.max(start, grid.start), end: Math.min(start + grid.stepMs, grid.end) };
+    const span = {
+      start: Math.max(start, grid.start, grid.stored.start),
+      end: Math.min(start + grid.stepMs, grid.end),
+    };
     // The newest seconds of an allocation may not be stored yet, so a step that has only just begun would seem to fall.
-    const isNew = grid.follows && start > grid.start && span.end - span.start < Math.min(grid.stepMs, 2 * MINUTE);
-    const isEmpty = isNew || span.end <= grid.stored.start || span.start >= grid.stored.end;
+    const isNew = grid.follows && start > grid.start && grid.end - start < Math.min(grid.stepMs / 4, 2 * MINUTE);
+    const isEmpty = isNew || span.end <= span.start || span.start >= grid.stored.end;
     asked.push(isEmpty ? /** @type {Partial<Amounts>} */ ({}) : meanGpus(context, span));
   }
   const steps = await Promise.all(asked);

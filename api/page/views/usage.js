@@ -61,9 +61,12 @@ const COLUMNS = [
 
 /** @typedef {Answers["usage"]["groups"][number]} Group */
 
-/** The work that was done while the GPUs were held. A GPU can also be busy with nobody holding it. @param {Amounts} amounts */
-const busyWhileHeld = ({ busy_gpu_hours: busy, held_gpu_hours: held, idle_gpu_hours: idle }) =>
-  busy === null || held === null || idle === null ? null : Math.max(0, Math.min(busy, held - idle));
+/** The work that was done while the GPUs were held. A GPU can also be busy with nobody holding it. @param {Answers["usage"]} usage */
+function busyWhileHeld({ total: { busy_gpu_hours: busy, held_gpu_hours: held, idle_gpu_hours: idle }, groups }) {
+  if (busy === null || held === null || idle === null) return null;
+  const unheld = groups.find(({ key }) => key === null)?.busy_gpu_hours ?? 0;
+  return Math.max(0, Math.min(busy - unheld, held - idle));
+}
 
 /** A group's name, leading to its jobs where the page can find them. @param {string} grouping @param {string} key */
 function named(grouping, key) {
@@ -74,13 +77,13 @@ function named(grouping, key) {
   return h("a", { href: link({ ...toView("jobs"), search: `${grouping}:${key}`, sort: "unused" }) }, name);
 }
 
-/** Whose a row is. @param {Context} context @param {string} grouping @param {Group} group @param {boolean} isComplete */
-function holder(context, grouping, group, isComplete) {
+/** Whose a row is. @param {Context} context @param {string} grouping @param {Group} group @param {boolean} knowsProcesses */
+function holder(context, grouping, group, knowsProcesses) {
   /** @param {string} name @param {string} meaning */
   const explained = (name, meaning) => [h("em", {}, name), h("div.quiet", {}, meaning)];
   if (group.key === null && group.held_gpu_hours === null)
     return explained("Not known", "no process list was recorded");
-  if (group.key === null && !isComplete)
+  if (group.key === null && !knowsProcesses)
     return explained("Nobody, or not known", "no compute process, or no list of them");
   if (group.key === null) return explained("Nobody", "no compute process: rest, or graphics");
   if (group.key === "unknown") return explained(OUTSIDE[grouping] ?? "Owner unknown", "jobs without that label");
@@ -90,12 +93,13 @@ function holder(context, grouping, group, isComplete) {
   ];
 }
 
-/** @param {Amounts} total */
-function totals(total) {
+/** @param {Answers["usage"]} usage */
+function totals(usage) {
+  const { total } = usage;
   const { allocated_gpu_hours: allocated, held_gpu_hours: held, busy_gpu_hours: busy, idle_gpu_hours: idle } = total;
   /** @param {Figure} hours */
   const share = (hours) => (hours !== null && held ? `${percent((100 * hours) / held)} of held` : undefined);
-  const whileHeld = busyWhileHeld(total);
+  const whileHeld = busyWhileHeld(usage);
   const unheld = whileHeld === null ? 0 : (busy ?? 0) - whileHeld;
   return [
     tiles([
@@ -120,23 +124,28 @@ function partsOf(amounts) {
   const busy = amounts.busy_gpu_hours ?? 0;
   const unused = amounts.unused_gpu_hours ?? 0;
   const taken = Math.max(amounts.allocated_gpu_hours ?? 0, amounts.held_gpu_hours ?? 0);
-  return { busy, taken: Math.max(0, taken - busy - unused), unused };
+  return { busy, unused, taken: Math.max(0, taken - busy - unused) };
 }
 
 /** @param {Context} context @param {Answers["usage"]} usage @param {string[]} grouping Its name and its title. */
-function ranking(context, { total, count, complete, groups: all }, [grouping, title]) {
+function ranking(context, { total, count, notes, groups: all }, [grouping, title]) {
   // Past the limit comes the sum of the rest.
   const groups = all.slice(0, rowsUpToPage(context.state, GROUPS_A_PAGE));
   const most = Math.max(...groups.map(partsOf).map(({ busy, taken, unused }) => busy + taken + unused)) || 1;
   const columns = COLUMNS.filter(([name]) => typeof total[name] === "number");
+  const knowsProcesses = !notes.some((note) => note.includes("process list"));
   const page = paged(context.state, groups, GROUPS_A_PAGE, count);
   const rows = page.rows.map((row) => [
-    holder(context, grouping, row, complete),
+    holder(context, grouping, row, knowsProcesses),
     bar(partsOf(row), most),
     ...columns.map(([name, , format]) => format(row[name])),
   ]);
   const list = table([title, "", ...columns.map(([, heading]) => `>${heading}`)], rows);
-  const keys = [h("span.key.busy", {}, "Busy"), h("span.key.taken", {}, "Idle"), h("span.key.unused", {}, "Unused")];
+  const keys = [
+    h("span.key.busy", {}, "Busy"),
+    h("span.key.unused", {}, "Unused"),
+    h("span.key.taken", {}, "The rest"),
+  ];
   list.querySelector("th:nth-child(2)")?.append(...keys);
   return [list, page.pager];
 }
@@ -199,7 +208,7 @@ export async function usageView(context) {
       "Idle: held minus busy. Unused: whole minutes, held or allocated, with no work at all.";
     return [
       tools,
-      totals(answer.total),
+      totals(answer),
       overTime(),
       h("section.card.list.usage", {}, toolbar, ranking(context, answer, grouping)),
       h("p.hint", {}, meanings),
