@@ -33,10 +33,11 @@ QUESTIONS: dict[str, tuple[str, dict[str, object]]] = {
     "`diagnose`": ("diagnose", {}),
     "`process-history`": ("process-history", {}),
     "`events` of process starts": ("events", {"kinds": "process_started"}),
+    "`jobs`": ("jobs", {}),
 }
 # How many times faster than VictoriaMetrics each must be.
 TIMES_FASTER = {"peak": 50, "p95": 300, "series in 30-minute steps": 30}
-ABOUT_PROCESSES = ["`usage`", "`diagnose`", "`process-history`", "`events` of process starts"]
+ABOUT_PROCESSES = ["`usage`", "`diagnose`", "`process-history`", "`events` of process starts", "`jobs`"]
 
 # Asks about the window that ends at a given time.
 Request = Callable[[float], bytes]
@@ -201,6 +202,37 @@ def crowds(builds: list[Build], running: contextlib.ExitStack) -> list[list[Row]
     return [[slower(build, name) for name in ABOUT_PROCESSES] for build in builds]
 
 
+def jobs(builds: list[Build], running: contextlib.ExitStack) -> list[list[Row]]:
+    def rows(build: Build) -> list[Row]:
+        week = serve(running, build, WEEK_HOURS, "eight")
+        crowds = serve(running, build, MONTH_HOURS, "crowds")
+        report = week.ask("job", job="slurm:0")
+        assert (len(report["gpus"]), report["duration_seconds"]) == (GPUS, WEEK_HOURS * 3600), report
+
+        def span(days: int, **more: object) -> Callable[[float], Mapping[str, object]]:
+            return lambda at: {"start": at - days * 86400, "end": at, **more}
+
+        ms = median_ms(
+            {
+                "report": request(week, "job", lambda _: {"job": "slurm:0"}),
+                "stats": request(week, "stats", span(7)),
+                "by day": request(crowds, "usage", span(29, group_by="user", then_by="day")),
+                "plain": request(crowds, "usage", span(29)),
+            }
+        )
+
+        def ratio(what: str, name: str, peer: str, target: int) -> Row:
+            figure = f"{ms[name]:.1f} ms to {ms[peer]:.1f} ms: {ms[name] / ms[peer]:.1f}"
+            return what, figure, str(target), ms[name] / ms[peer] <= target
+
+        return [
+            ratio("The report of a week-long job on 8 GPUs, over a 7-day `stats`", "report", "stats", 2),
+            ratio("29 days with a million processes: `usage` by user and day, over a plain one", "by day", "plain", 3),
+        ]
+
+    return [rows(build) for build in builds]
+
+
 def month(builds: list[Build], running: contextlib.ExitStack) -> list[list[Row]]:
     nodes = {build: serve(running, build, MONTH_HOURS, "catalogue") for build in builds}
     about_series = [name for name in QUESTIONS if name not in ABOUT_PROCESSES]
@@ -246,7 +278,7 @@ def disk(builds: list[Build], _: contextlib.ExitStack) -> list[list[Row]]:
     return [disk_of(build) for build in builds]
 
 
-PARTS = {part.__name__: part for part in (week, crowds, month, disk)}
+PARTS = {part.__name__: part for part in (week, crowds, jobs, month, disk)}
 
 
 def main() -> None:

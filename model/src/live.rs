@@ -143,6 +143,8 @@ impl SourceHealth {
     pub const KERNEL_LOG: &str = "kernel_log";
     /// Not ok while lookups of process owners are blocked, or the proc root cannot be read.
     pub const OWNERS: &str = "owners";
+    /// There only with a source of allocations.
+    pub const ALLOCATIONS: &str = "allocations";
 
     pub fn new(name: impl Into<String>, ok: bool, detail: impl Into<String>) -> Self {
         Self { name: name.into(), ok, detail: detail.into() }

@@ -119,3 +119,25 @@ fn a_process_that_has_died_and_not_been_waited_for_is_a_zombie_and_the_past_has_
         json!([[null, null]]),
     );
 }
+
+#[test]
+fn a_run_that_is_stopped_for_a_while_has_paused() {
+    let mut node = serving("gpu0.util=90; gpu0.mem_used_mib=60000");
+    let mut run = Run::start(&node, "paused", "echo $$; read line");
+    let command = run.pid();
+    node.drive(&format!("gpu0.compute={command}:60000"));
+    let await_time = |node: &Node, part: &str, seconds: f64| {
+        eventually(part, || {
+            let report: Value = serde_json::from_str(&node.get("/api/v1/job?job=paused").1).unwrap();
+            (report["time"][part].as_f64()? >= seconds).then_some(report)
+        })
+    };
+    await_time(&node, "working_seconds", 1.0);
+    kill_process(command, Signal::STOP).unwrap();
+    node.drive("gpu0.util=0");
+    await_time(&node, "idle_tail_seconds", 11.0);
+    assert_eq!(node.ask("processes")["processes"][0]["state"], "stopped");
+    kill_process(command, Signal::CONT).unwrap();
+    node.drive("gpu0.util=90");
+    assert_eq!(await_time(&node, "paused_seconds", 10.0)["bottleneck"]["kind"], "pauses");
+}

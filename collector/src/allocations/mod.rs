@@ -57,7 +57,7 @@ pub(crate) struct Schedulers {
 }
 
 impl Source for Schedulers {
-    const NAME: &str = "allocations";
+    const NAME: &str = gpulore_model::SourceHealth::ALLOCATIONS;
     const PERIOD: Duration = Duration::from_secs(2);
 
     fn poll(&mut self) -> Result<String, String> {

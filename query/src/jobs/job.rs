@@ -142,7 +142,7 @@ pub(super) fn list_interval_ms(gpu: &Gpu) -> i64 {
     gpu.interval_ms.max(SECOND_MS)
 }
 
-fn by_label(label: Label, matching: Matching, text: String) -> ProcessFilter {
+pub(super) fn by_label(label: Label, matching: Matching, text: String) -> ProcessFilter {
     ProcessFilter { label: Some((label, matching, text)), ..ProcessFilter::default() }
 }
 

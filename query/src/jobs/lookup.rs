@@ -1,14 +1,14 @@
-//! Finding the job that a label, a Slurm id, a pod, a container, a PID or `last` names.
+//! Finding the job that a label, a Slurm id, a pod, a container, a PID, a script or `last` names.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};
 
 use gpulore_model::text::{inert, quoted};
-use gpulore_model::{JobKey, JobKind, Label, Matching, ProcessFilter};
+use gpulore_model::{JobKey, JobKind, Label, Matching, ProcessFilter, Window};
 
 use super::catalogue::{Catalogue, Sighting};
 use super::ids::{JobIds, full_id, suffix};
-use super::job::{Job, filters_for};
+use super::job::{Job, by_label, filters_for};
 use super::loading::SPARE_LOADS;
 use crate::error::{Error, ErrorKind};
 
@@ -29,11 +29,20 @@ struct Match {
     earlier: Vec<JobKey>,
 }
 
+impl Match {
+    fn first_of(reading: String, sightings: Vec<Sighting>) -> Option<Self> {
+        let mut sightings = sightings.into_iter();
+        Some(Self { reading, sighting: sightings.next()?, earlier: sightings.map(|sighting| sighting.key).collect() })
+    }
+}
+
 /// The job that `text` names.
 pub(crate) fn find(all: &Catalogue, text: &str) -> Result<Job, Error> {
     let job = if text.eq_ignore_ascii_case("last") { Some(last(all)?) } else { named(all, text)? };
     let Some(mut job) = job else { return Err(unknown(all, text)?) };
-    let namesakes = if job.key.instance.is_empty() { Vec::new() } else { fitting(all, job.key.kind, &job.key.name)? };
+    let since_then = Window::new(job.window.start, all.all_time.end);
+    let namesakes =
+        if job.key.instance.is_empty() { Vec::new() } else { fitting(all, job.key.kind, &job.key.name, since_then)? };
     job.id = JobIds::since(all.context, &all.gpus, job.window.start).knowing(&namesakes).of(&job.key)?;
     Ok(job)
 }
@@ -46,6 +55,9 @@ fn named(all: &Catalogue, text: &str) -> Result<Option<Job>, Error> {
         if !is_far_fetched && let Some(latest) = latest_named(all, kind, name)? {
             found.entry(latest.sighting.key.clone()).or_insert(latest);
         }
+    }
+    if found.is_empty() {
+        found.extend(latest_of_a_script(all, text)?.map(|latest| (latest.sighting.key.clone(), latest)));
     }
     if found.len() > 1 {
         let ids: Vec<String> = found.values().map(|found| inert(&found.reading)).collect();
@@ -65,12 +77,12 @@ fn named(all: &Catalogue, text: &str) -> Result<Option<Job>, Error> {
     Ok(all.load(&[sighting])?.pop())
 }
 
-/// The jobs that `name` fits as a name of this kind, the latest first.
-fn fitting(all: &Catalogue, kind: JobKind, name: &str) -> Result<Vec<Sighting>, Error> {
+/// The jobs of `window` that `name` fits as a name of this kind, the latest first.
+fn fitting(all: &Catalogue, kind: JobKind, name: &str, window: Window) -> Result<Vec<Sighting>, Error> {
     let mut found = Vec::new();
     for filter in filters_for(kind, name) {
         if found.is_empty() {
-            found = all.sightings(&all.gpus, all.all_time, &filter)?;
+            found = all.sightings(&all.gpus, window, &filter)?;
         }
     }
     if let Some((namespace, _)) = name.split_once('/').filter(|_| kind == JobKind::Pod) {
@@ -86,16 +98,22 @@ fn fitting(all: &Catalogue, kind: JobKind, name: &str) -> Result<Vec<Sighting>, 
 /// `text` may end in a job id's suffix, or in a run's own id.
 fn latest_named(all: &Catalogue, kind: JobKind, text: &str) -> Result<Option<Match>, Error> {
     let reading = format!("{}:{text}", <&str>::from(kind));
-    // A label may itself hold an `@`, so the whole text is tried first.
-    let mut whole = fitting(all, kind, text)?.into_iter();
-    if let Some(sighting) = whole.next() {
-        return Ok(Some(Match { reading, sighting, earlier: whole.map(|sighting| sighting.key).collect() }));
+    if let Some((name, wanted)) = text.rsplit_once('@') {
+        let is_wanted =
+            |Sighting { key, .. }: &Sighting| wanted == key.instance || wanted.eq_ignore_ascii_case(&suffix(key));
+        for window in Catalogue::ends_of(all.all_time) {
+            if let Some(sighting) = fitting(all, kind, name, window)?.into_iter().find(is_wanted) {
+                return Ok(Some(Match { reading, sighting, earlier: Vec::new() }));
+            }
+        }
     }
-    let Some((name, wanted)) = text.rsplit_once('@') else { return Ok(None) };
-    let is_wanted =
-        |Sighting { key, .. }: &Sighting| wanted == key.instance || wanted.eq_ignore_ascii_case(&suffix(key));
-    let sighting = fitting(all, kind, name)?.into_iter().find(is_wanted);
-    Ok(sighting.map(|sighting| Match { reading, sighting, earlier: Vec::new() }))
+    // A label may itself hold an `@`.
+    Ok(Match::first_of(reading, fitting(all, kind, text, all.all_time)?))
+}
+
+fn latest_of_a_script(all: &Catalogue, script: &str) -> Result<Option<Match>, Error> {
+    let filter = by_label(Label::Script, Matching::Whole, script.into());
+    Ok(Match::first_of(script.into(), all.sightings(&all.gpus, all.all_time, &filter)?))
 }
 
 fn last(all: &Catalogue) -> Result<Job, Error> {
@@ -148,8 +166,10 @@ fn unknown(all: &Catalogue, text: &str) -> Result<Error, Error> {
     let mut known = all.latest(&all.gpus, all.all_time, &ProcessFilter::default(), NEAREST_AMONG)?.items;
     let compared = |text: &str| text.chars().take(COMPARED_CHARS).collect::<String>().to_lowercase();
     let asked = compared(text);
-    let likeness = |Sighting { key, .. }: &Sighting| {
-        let names = [&key.to_string(), &key.name, key.name.rsplit('/').next().unwrap_or_default()].map(compared);
+    let likeness = |Sighting { key, process, .. }: &Sighting| {
+        let without_its_namespace = key.name.rsplit('/').next().unwrap_or_default();
+        let script = process.script.as_deref().unwrap_or_default();
+        let names = [&key.to_string(), &key.name, without_its_namespace, script].map(compared);
         names.map(|name| (strsim::normalized_levenshtein(&name, &asked) * 100.0) as u32).into_iter().max()
     };
     known.truncate(NEAREST_AMONG);

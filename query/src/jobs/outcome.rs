@@ -1,16 +1,16 @@
 //! How a job ended. A fault is named only if it hit the job as that ended, and a run that exits with 0 has succeeded
 //! whatever else happened.
 
-use gpulore_model::time::SECOND_MS;
+use gpulore_model::time::{HOUR_MS, SECOND_MS};
 use gpulore_model::{
-    Aggregate, Detail, Episode, EventKind, EventQuery, EventRecord, FindingKind, Gpu, JobEnd, JobKind, ListDetail,
-    Metric, PresentQuery, ProcessRecord, SeriesRef, Severity, Timestamp, Window,
+    Aggregate, Detail, Episode, EventKind, EventQuery, EventRecord, FindingKind, Gpu, GpuId, JobEnd, JobKind,
+    ListDetail, Metric, PresentQuery, SeriesRef, Severity, Timestamp, Window,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::findings;
-use super::job::{Job, list_interval_ms};
+use super::job::{Job, list_interval_ms, stretch, whole_hours};
 use crate::blame;
 use crate::context::Context;
 use crate::error::Error;
@@ -68,6 +68,7 @@ impl<'a> Ends<'a> {
             Some(JobEnd::Killed { signal }) => Some(signal.saturating_add(128)),
             _ => None,
         };
+        let last = LastList::of(context, job)?;
         let running: Vec<Option<bool>> = job.records.iter().map(|record| self.lists.is_running(record)).collect();
         let is_current = |until: Timestamp| context.now - until < context.lag_ms();
         let is_watched = account.is_some_and(|account| account.end.is_none() && is_current(account.until))
@@ -76,18 +77,20 @@ impl<'a> Ends<'a> {
         let is_released = job.allocations.iter().max_by_key(|own| own.until).map(|last| last.has_ended);
         // Whatever outlasts its processes on the GPUs must be seen to end too.
         let has_left = || {
-            let is_outlasted = last_record(job).is_none_or(|last| job.window.end - last.last_seen > AROUND_THE_END_MS);
-            Ok::<_, Error>(!is_outlasted && !running.contains(&None) && was_seen_to_leave(context, job)?)
+            let last = last.filter(|last| {
+                job.window.end - last.at <= AROUND_THE_END_MS.max(2 * last.interval_ms) && !running.contains(&None)
+            });
+            last.map_or(Ok(false), |last| last.was_followed(context))
         };
         let outcome = if exit_code == Some(0) {
             Outcome::Succeeded
         } else if exit_code.is_none() && (running.contains(&Some(true)) || is_watched || is_allocated) {
             Outcome::Running
-        } else if let Some(fault) = self.fault(context, job)? {
+        } else if let Some(fault) = self.fault(context, job, last)? {
             fault
         } else if job.accounts.iter().any(|account| account.host_oom_kill) {
             Outcome::HostOomKill
-        } else if self.ran_out_of_memory(context, job)? {
+        } else if self.ran_out_of_memory(context, job, last)? {
             Outcome::LikelyGpuOom
         } else if exit_code.is_some() {
             Outcome::Failed
@@ -99,8 +102,8 @@ impl<'a> Ends<'a> {
         Ok((outcome, exit_code))
     }
 
-    fn fault(&self, context: &Context, job: &Job) -> Result<Option<Outcome>, Error> {
-        let Some(window) = around_the_end(job) else { return Ok(None) };
+    fn fault(&self, context: &Context, job: &Job, last: Option<LastList>) -> Result<Option<Outcome>, Error> {
+        let Some(window) = last.map(LastList::around) else { return Ok(None) };
         let faults = context.querier()?.events(&EventQuery {
             gpus: job.used_gpus().map(|gpu| gpu.id).collect(),
             window,
@@ -120,8 +123,8 @@ impl<'a> Ends<'a> {
         Ok(was_hit.then_some(Outcome::Xid))
     }
 
-    fn ran_out_of_memory(&self, context: &Context, job: &Job) -> Result<bool, Error> {
-        let Some(window) = around_the_end(job) else { return Ok(false) };
+    fn ran_out_of_memory(&self, context: &Context, job: &Job, last: Option<LastList>) -> Result<bool, Error> {
+        let Some(window) = last.map(LastList::around) else { return Ok(false) };
         let is_its_death = |episode: &Episode| {
             let dead = episode.gpu.zip(episode.process.as_ref());
             let is_own =
@@ -145,24 +148,45 @@ impl<'a> Ends<'a> {
     }
 }
 
-/// The first rank to die takes the others with it only after a while.
-fn around_the_end(job: &Job) -> Option<Window> {
-    let last = last_record(job)?;
-    let gpu = job.gpus.iter().find(|gpu| gpu.id == last.gpu)?;
-    Some(Window::new(
-        last.last_seen - 2 * AROUND_THE_END_MS,
-        last.last_seen + list_interval_ms(gpu) + AROUND_THE_END_MS,
-    ))
+/// The last process list that a job was in.
+#[derive(Clone, Copy)]
+struct LastList {
+    gpu: GpuId,
+    at: Timestamp,
+    /// As it was then.
+    interval_ms: i64,
 }
 
-fn last_record(job: &Job) -> Option<&ProcessRecord> {
-    job.records.iter().max_by_key(|record| record.last_seen)
-}
+impl LastList {
+    fn of(context: &Context, job: &Job) -> Result<Option<Self>, Error> {
+        let Some(last) = job.records.iter().max_by_key(|record| record.last_seen) else { return Ok(None) };
+        let Some(gpu) = job.gpus.iter().find(|gpu| gpu.id == last.gpu) else { return Ok(None) };
+        let mut interval_ms = list_interval_ms(gpu);
+        if !context.capabilities.of_other_machines {
+            let series = [SeriesRef::of_gpu(gpu.id, Metric::ProcessCount)];
+            let then =
+                context.querier()?.aggregates(&series, stretch(last.last_seen, last.last_seen), Detail::Mean)?.pop();
+            interval_ms =
+                then.filter(|then| then.samples > 0 && !then.widened).map_or(interval_ms, |then| then.resolution_ms);
+        }
+        Ok(Some(Self { gpu: gpu.id, at: last.last_seen, interval_ms }))
+    }
 
-/// Whether process lists went on right after its last one. Otherwise it left during a gap.
-fn was_seen_to_leave(context: &Context, job: &Job) -> Result<bool, Error> {
-    let Some(last) = last_record(job) else { return Ok(false) };
-    let Some(gpu) = job.gpus.iter().find(|gpu| gpu.id == last.gpu) else { return Ok(false) };
-    let just_after = (last.last_seen + list_interval_ms(gpu) * 3 / 2).min(context.now);
-    Ok(context.querier()?.lists_at(&[(gpu.id, just_after)], ListDetail::Memory)?.pop().flatten().is_some())
+    /// The first rank to die takes the others with it only after a while.
+    fn around(self) -> Window {
+        Window::new(self.at - 2 * AROUND_THE_END_MS, self.at + self.interval_ms + AROUND_THE_END_MS)
+    }
+
+    /// Whether process lists went on right after it. Otherwise the job left during a gap.
+    fn was_followed(self, context: &Context) -> Result<bool, Error> {
+        let querier = context.querier()?;
+        let just_after = (self.at + self.interval_ms * 3 / 2).min(context.now);
+        if querier.lists_at(&[(self.gpu, just_after)], ListDetail::Memory)?.pop().flatten().is_some() {
+            return Ok(true);
+        }
+        // Of an expired hour, it is only known whether it had any gap.
+        let series = [SeriesRef::of_gpu(self.gpu, Metric::ProcessCount)];
+        let hour = querier.aggregates(&series, whole_hours(stretch(just_after, just_after)), Detail::Mean)?.pop();
+        Ok(hour.is_some_and(|hour| hour.covered_ms >= HOUR_MS - self.interval_ms))
+    }
 }

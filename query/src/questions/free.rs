@@ -7,7 +7,7 @@ use bytesize::ByteSize;
 use gpulore_model::exported::word;
 use gpulore_model::text::quoted;
 use gpulore_model::time::{DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS, format_duration_ms, parse_duration_ms};
-use gpulore_model::{Detail, Gpu, GpuStatus, Metric, Severity, Steps, Timestamp, Window};
+use gpulore_model::{Detail, Gpu, GpuStatus, Metric, Severity, SourceHealth, Steps, Timestamp, Window};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -178,7 +178,7 @@ impl Question for Free {
             .left("UUID", |offer| &offer.gpu.uuid);
         let passed = GpuName::table(&answer.passed_over.items, |row| &row.gpu).left("PASSED OVER", |row| &row.reason);
         let is_short = !answer.enough && !answer.gpus.is_empty();
-        let shortfall = is_short.then(|| format!("No machine has {} free.", answer.wanted)).unwrap_or_default();
+        let shortfall = if is_short { format!("No machine has {} free.", answer.wanted) } else { String::new() };
         answer.sampled.text().paragraph(offers.or("No GPU is free.")).paragraph(shortfall).paragraph(passed.or(""))
     }
 
@@ -202,13 +202,17 @@ fn candidates<'a>(context: &Context, moment: &'a Moment, inventory: &'a [Gpu]) -
     let parents: Vec<&Gpu> = devices.iter().map(|gpu| physical(gpu, &moment.known)).collect();
     let stored: HashMap<_, _> = inventory.iter().map(|gpu| ((&gpu.host, &gpu.info.uuid), gpu)).collect();
     let lists = moment.processes(context, &parents)?;
+    let has_a_scheduler = context.recorder.sources().iter().any(|source| source.name == SourceHealth::ALLOCATIONS);
     let mut allocated = moment.allocated_to(context, &devices)?.into_iter();
     let all = devices.into_iter().zip(parents).zip(lists).map(|((gpu, parent), list)| {
         let state = moment.state(gpu);
         let is_whole = moment.state(parent).value(Metric::ProcessListPartial) <= Some(0.0);
         let own = list.iter().flatten().filter(|row| !gpu.is_mig() || row.process.mig_uuid == gpu.info.uuid);
         let holders = own.clone().filter(|row| row.process.is_holder()).count();
-        let jobs = allocated.next().flatten().filter(|jobs| !jobs.is_empty());
+        let taken = match allocated.next().flatten() {
+            Some(jobs) => (!jobs.is_empty()).then(|| format!("it is allocated to {}", jobs.join(", "))),
+            None => has_a_scheduler.then(|| "it may be allocated: its allocations are not known".into()),
+        };
         let is_observed = state.status == GpuStatus::Ok && !gpu.imported;
         let unobserved = (!is_observed).then(|| format!("it is {}", word(state.status)));
         Candidate {
@@ -219,7 +223,7 @@ fn candidates<'a>(context: &Context, moment: &'a Moment, inventory: &'a [Gpu]) -
             used_mib: state.value(Metric::MemoryUsed),
             free_mib: state.memory_free_mib(),
             idle_since: None,
-            objection: unobserved.or(jobs.map(|jobs| format!("it is allocated to {}", jobs.join(", ")))),
+            objection: unobserved.or(taken),
         }
     });
     Ok(all.collect())

@@ -183,11 +183,8 @@ impl Question for Report {
             .right("OF", |row| row.memory_total_mib)
             .left("SHARED WITH", |row| joined(row.shared_with.iter().map(|id| Some(id.as_str())), ", "))
             .if_known();
-        let findings = answer.findings.items.iter().map(|finding| {
-            format!("{} {}: {}\n", finding.severity.cell().to_uppercase(), finding.kind.cell(), finding.summary.cell())
-        });
         (Text::default().paragraph(verdict).paragraph(figures_text(answer)).paragraph(gpus.or("")))
-            .paragraph(findings.collect())
+            .paragraph(findings_text(&answer.findings.items))
             .paragraph(answer.comparison.as_ref().map(comparison_text).unwrap_or_default())
     }
 
@@ -322,6 +319,20 @@ fn figures_text(Answer { job, time, cpu, chart, .. }: &Answer) -> String {
         ("used", joined(used.iter().map(Option::as_deref), ", ")),
     ];
     pairs(lines.into_iter().filter_map(|(name, line)| Some((name, line?))))
+}
+
+/// The worst few, with the advice of the first.
+fn findings_text(findings: &[Finding]) -> String {
+    const SHOWN: usize = 3;
+    let line = |finding: &Finding| {
+        format!("{} {}: {}\n", finding.severity.cell().to_uppercase(), finding.kind.cell(), finding.summary.cell())
+    };
+    let mut lines: Vec<String> = findings.iter().take(SHOWN).map(line).collect();
+    if let Some(worst) = findings.first().filter(|worst| worst.severity > Severity::Info) {
+        lines.insert(1, format!("  Advice: {}\n", worst.advice.cell()));
+    }
+    lines.extend((findings.len() > SHOWN).then(|| "`gpulore diagnose --job` has more.\n".into()));
+    lines.concat()
 }
 
 fn comparison_text(comparison: &Comparison) -> String {

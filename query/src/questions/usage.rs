@@ -197,6 +197,10 @@ impl Question for Usage {
         let listed =
             rows.iter().filter(|((key, then_key), _)| ![Some(key), then_key.as_ref()].contains(&Some(&Key::Other)));
         note_cut(context, listed.count(), count);
+        if price.is_some() && rows.iter().any(|(_, amounts)| amounts.unused_ms > billed_ms(amounts).map(|ms| 1.01 * ms))
+        {
+            context.note("A GPU that was held without an allocation counts in unused_cost, and not in cost.");
+        }
         let gpus = period.by_id();
         let group = |((key, then_key), amounts)| Group::new(key, then_key, UsageFigures::new(amounts, price), &gpus);
         Ok(Answer {

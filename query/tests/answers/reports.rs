@@ -30,6 +30,7 @@ fn ids(answer: &Value) -> Vec<&str> {
 fn busy_morning() -> Loaded {
     let pod = Process {
         pod: Some("embedder-0".into()),
+        script: Some("embed.py".into()),
         namespace: Some("search".into()),
         container_id: Some("abc123".repeat(4)),
         ..python(30)
@@ -61,7 +62,7 @@ fn a_job_is_found_by_what_people_have_at_hand() {
         );
         assert_eq!(json!([job["gpu_hours"], job["energy_kwh"], job["outcome"]]), json!([2, 1, "exited"]));
     }
-    for name in ["embedder-0", "search/embedder-0", "pod:search/embedder-0", "abc123"] {
+    for name in ["embedder-0", "search/embedder-0", "pod:search/embedder-0", "abc123", "embed.py"] {
         assert_eq!(report(&node, name)["job_id"], "pod:search/embedder-0", "{name}");
     }
     assert_eq!(report(&node, "last")["job_id"], "pid:63680");
@@ -272,4 +273,15 @@ fn a_crowd_of_jobs_is_counted_whole_and_a_run_among_them_once() {
     let listed = node.load().ask("jobs", json!({"window": "30h", "limit": 2}));
     assert_eq!(json!([listed["count"], ids(&listed)]), json!([30 * 60 + 1, ["pid:2799", "pid:2798"]]));
     assert_eq!(listed["jobs"][1]["gpu_indices"], json!([0, 1]));
+}
+
+#[test]
+fn a_jobs_end_is_judged_at_the_interval_of_its_own_time() {
+    let mut node = Node::new(HOUR, MINUTE);
+    node.gpu(0, "H100", |second| if second < 30 * MINUTE { free().held_by(python(7), 500.0) } else { free() });
+    node.interval_s = 1;
+    node.length_s += MINUTE;
+    node.gpu(0, "H100", |second| if second < HOUR { Moment::default() } else { free() });
+    let xid = Event { xid: Some(31), pid: Some(7), ..event(30 * MINUTE - 5, EventKind::Xid, Severity::Warning) };
+    assert_eq!(report(&node.event(Some(0), xid).load(), "7")["outcome"], "xid");
 }

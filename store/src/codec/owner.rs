@@ -15,7 +15,7 @@ use crate::error::{Fault, Result};
 pub(crate) type ProcessKey = (u32, u64);
 
 /// A process's kind and labels.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct Owner(Arc<[u8]>);
 
 const KINDS: [ProcessKind; 4] =

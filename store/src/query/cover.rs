@@ -13,6 +13,7 @@ use serde::de::DeserializeOwned;
 use crate::codec::time::{Times, hour_of, hours_in, overlap, times_of};
 use crate::error::Result;
 use crate::file::rows::Table;
+use crate::segment::charges::Shares;
 use crate::segment::digests::{Digest, DigestSums, Folded};
 use crate::segment::lines::{Halves, JoinedLines, Line, StoredLines, ledger_lines};
 use crate::segment::period::{DigestPart, Period};
@@ -218,10 +219,10 @@ impl<'a> Covering<'a> {
                         && !self.segments.is_expired((self.gpu, own.hour))? =>
                 {
                     self.segments.worked_out_hours.update(|hours| hours + 1);
-                    self.add_lists(&own.times)?;
+                    self.add_lists(&own.times, Shares::rounded)?;
                 }
                 (_, Some(ledger)) => self.add_ledger(own, ledger)?,
-                (_, None) => self.add_lists(&own.times)?,
+                (_, None) => self.add_lists(&own.times, |shares| shares)?,
             }
         }
         Ok(())
@@ -242,14 +243,14 @@ impl<'a> Covering<'a> {
         Ok(())
     }
 
-    fn add_lists(&mut self, times: &Times) -> Result<()> {
+    fn add_lists(&mut self, times: &Times, finish: fn(Shares) -> Shares) -> Result<()> {
         if self.halves.has_presence() {
             for (member, presence) in read_presences(self.segments, self.gpu, times)? {
                 self.joined.add(Line { member, presence: Some(presence), usage: None });
             }
         }
         if self.halves != Halves::Presence {
-            let shares = read_shares(self.segments, self.gpu, times)?;
+            let shares = finish(read_shares(self.segments, self.gpu, times)?);
             self.cover.total += shares.total;
             self.cover.nobody += shares.nobody;
             for (member, usage) in shares.holders.into_iter().filter(|_| self.halves.has_usage()) {

@@ -9,6 +9,7 @@ use gpulore_model::Usage;
 
 use crate::codec::lists::Lists;
 use crate::codec::owner::Member;
+use crate::codec::presence::rounded;
 use crate::codec::time::{Times, overlap};
 
 #[derive(Debug, Default)]
@@ -16,6 +17,19 @@ pub(crate) struct Shares {
     pub total: Usage,
     pub nobody: Usage,
     pub holders: Vec<(Member, Usage)>,
+}
+
+impl Shares {
+    /// As a ledger keeps them. The total is the sum of the rounded shares, so that every grouping adds up to the same.
+    pub fn rounded(mut self) -> Self {
+        self.nobody = rounded(self.nobody);
+        self.total = self.nobody;
+        for (_, usage) in &mut self.holders {
+            *usage = rounded(*usage);
+            self.total += *usage;
+        }
+        self
+    }
 }
 
 /// A rate per millisecond that holds over stretches of time, in order.

@@ -178,7 +178,7 @@ impl JobSum {
     pub fn join(&mut self, other: Self) {
         self.first_seen = self.first_seen.min(other.first_seen);
         self.last_seen = self.last_seen.max(other.last_seen);
-        if (other.rank, other.member.key) < (self.rank, self.member.key) {
+        if (other.rank, other.member.key, &other.member.owner) < (self.rank, self.member.key, &self.member.owner) {
             self.rank = other.rank;
             self.member = other.member;
         }

@@ -9,12 +9,12 @@ use gpulore_model::time::HOUR_MS;
 
 use crate::codec::buffer::GpuHour;
 use crate::codec::owner::ProcessKey;
-use crate::codec::presence::rounded;
 use crate::codec::time::{day_of, hours_of_day, times_of};
 use crate::codec::{Sample, minutes, to_bytes};
 use crate::error::{Result, intact};
 use crate::file::rows::{Table, WriteTables};
 use crate::file::slabs::{Packer, Parts, Stream};
+use crate::segment::charges::Shares;
 use crate::segment::digests::digest_day;
 use crate::segment::lines::{Line, StoredLines};
 use crate::segment::reader::{Reuse, Segments, process_counts};
@@ -74,12 +74,8 @@ fn work_out(segments: &Segments, (gpu, hour): GpuHour) -> Result<Option<Ledger>>
     for (member, presence) in read_presences(segments, gpu, &times_of(hour))? {
         rows.insert(member.key, Line { member, presence: Some(presence), usage: None });
     }
-    // The sum of the rounded shares, so that every grouping adds up to the same.
-    let nobody = rounded(shares.nobody);
-    let mut total = nobody;
-    for (member, usage) in shares.holders {
-        let usage = rounded(usage);
-        total += usage;
+    let Shares { total, nobody, holders } = shares.rounded();
+    for (member, usage) in holders {
         let line = rows.entry(member.key).or_insert(Line { member: member.clone(), presence: None, usage: None });
         line.member.owner.update(&member.owner);
         line.usage = Some(usage);

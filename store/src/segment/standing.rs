@@ -95,6 +95,12 @@ pub(crate) fn read_shares(segments: &Segments, gpu: u32, times: &Times) -> Resul
     for (_, usage) in &shares.holders {
         shares.total += *usage;
     }
+    // An allocation itself does no work and takes no energy, which is known wherever the GPU's are.
+    let Usage { busy_ms, idle_ms, energy_joules, .. } = shares.total;
+    let [busy_ms, idle_ms, energy_joules] = [busy_ms, idle_ms, energy_joules].map(|part| part.map(|_| 0.0));
+    for (_, usage) in shares.holders.iter_mut().filter(|(member, _)| !member.owner.is_holder()) {
+        *usage += Usage { busy_ms, idle_ms, energy_joules, ..Usage::default() };
+    }
     Ok(shares)
 }
 

@@ -125,9 +125,11 @@ fn digests_change_no_answer_and_a_store_without_them_gains_them() {
         rig.store.shared.main.writer().commit(remove_all).unwrap();
         for (window, found) in windows.iter().zip(&with_digests) {
             for (number, (found, expected)) in found.iter().zip(answers(&rig, *window)).enumerate() {
+                let alike = found.bytes().zip(expected.bytes()).take_while(|(a, b)| a == b).count();
+                let [near, instead] = [found, &expected].map(|text| &text[alike.saturating_sub(300)..]);
                 assert!(
                     *found == expected,
-                    "seed {seed}, {window:?}, answer {number}: {found:.900} is not {expected:.900}"
+                    "seed {seed}, {window:?}, answer {number}: {near:.600} is not {instead:.600}"
                 );
             }
         }

@@ -103,6 +103,11 @@ fn answers(rig: &Rig) -> Vec<String> {
     accounts.sort_by_key(|account| account.since);
     let mut episodes = querier.episodes(&[GpuId(0)], all).unwrap();
     episodes.sort_by_key(|episode| episode.ended_at);
+    // The files are from before memory-hours, and the samples of their first hour have expired.
+    let mut usage = reader.usage(&[GpuId(0)], all, Grouping::Pod).unwrap();
+    usage.iter_mut().for_each(|group| group.usage.memory_mib_ms = None);
+    let later = querier.usage(&[GpuId(0)], window(HOUR_MS, DAY_MS), Grouping::Pod, None);
+    let losses: Vec<_> = reader.caveats().into_iter().filter(|caveat| caveat.incomplete).collect();
     vec![
         format!("{:?}", (querier.samples(&of_host, all), querier.jobs(&jobs), accounts, episodes)),
         format!("{:?}", rig.gpus()),
@@ -111,9 +116,9 @@ fn answers(rig: &Rig) -> Vec<String> {
         format!("{:?}", reader.samples(&every_series, all)),
         format!("{records:?} {:?}", reader.process_steps(&[(records[0].id, steps)])),
         format!("{:?}", reader.processes(&ProcessQuery { limit: 1, ..process_query(all) })),
-        format!("{:?}", reader.usage(&[GpuId(0)], all, Grouping::Pod)),
+        format!("{usage:?} {later:?}"),
         format!("{:?}", rig.events(all, &[])),
-        format!("{:?}", (rig.store.memo("memo 0"), rig.store.memo("memo 1110"), rig.store.sources(), reader.caveats())),
+        format!("{:?}", (rig.store.memo("memo 0"), rig.store.memo("memo 1110"), rig.store.sources(), losses)),
     ]
 }
 
