@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 
 def test_usage_has_no_share_above_all_and_tells_unknown_from_nobody(page, crowd, demo):
-    visit(page, crowd, "view=usage&host=crowd")
+    visit(page, crowd, "view=usage&host=crowd&group=user")
     expect(tile(page, "Busy GPU-hours")).to_have_text("0.4 80% of held")
     expect(page.locator(".unheld")).to_contain_text("Another 0.4 GPU-hours were busy")
     expect(page.locator(".usage em")).to_have_text(["Owner unknown", "Not known"])
@@ -42,6 +42,13 @@ def test_who_wastes_most_comes_first_and_leads_to_their_jobs(page, demo):
     page.get_by_role("link", name="robotics").click()
     page.locator(".jobs .job-link").first.click()
     expect(page.locator(".bottleneck")).to_have_text("A GPU went unused")
+
+
+def test_where_no_user_is_known_jobs_are_ranked(page, night):
+    visit(page, night, "view=usage")
+    expect(page.get_by_label("Group by")).to_have_value("job")
+    page.locator(".usage .job-link", has_text="pid:41").click()
+    expect(page.locator(".job")).to_contain_text("early-job")
 
 
 def downloaded(page, button):

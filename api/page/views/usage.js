@@ -179,16 +179,29 @@ function reportTools(state, question) {
   );
 }
 
-/** @param {Context} context */
-export async function usageView(context) {
+/**
+ * By the address's grouping. Without one it is by user or, where no user is known, by job.
+ * @param {Context} context @param {string[][]} groupings @param {string} sort @param {string | undefined} group
+ * @returns {Promise<{grouping: string[], question: Arguments, outcome: Outcome<Answers["usage"]>}>}
+ */
+async function askRanking(context, groupings, sort, group = context.state.group) {
   const { state, which, when } = context;
-  const groupings = offers("processes") || offers("process-history") ? [...OWNERS, ...MACHINES] : MACHINES;
-  const grouping = groupings.find(([name]) => name === state.group) ?? groupings[0];
-  const sort = state.sort ?? SORTS[0][0];
+  const grouping = groupings.find(([name]) => name === group) ?? groupings[0];
   const price = Number(state.price) > 0 ? state.price : null;
   const question = { ...which, ...when, group_by: grouping[0], sort, price_per_gpu_hour: price };
-  const [outcome, overTime] = await Promise.all([
-    ask("usage", { ...question, limit: rowsUpToPage(state, GROUPS_A_PAGE) }),
+  const outcome = await ask("usage", { ...question, limit: rowsUpToPage(state, GROUPS_A_PAGE) });
+  const keys = outcome.answer?.groups.flatMap(({ key }) => key ?? []);
+  const namesNobody = !group && keys?.join() === "unknown";
+  return namesNobody ? askRanking(context, groupings, sort, "job") : { grouping, question, outcome };
+}
+
+/** @param {Context} context */
+export async function usageView(context) {
+  const { state } = context;
+  const groupings = offers("processes") || offers("process-history") ? [...OWNERS, ...MACHINES] : MACHINES;
+  const sort = state.sort ?? SORTS[0][0];
+  const [{ grouping, question, outcome }, overTime] = await Promise.all([
+    askRanking(context, groupings, sort),
     askOverTime(context),
   ]);
   return () => {
