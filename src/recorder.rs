@@ -24,7 +24,7 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use crate::audit::Audit;
 use crate::evaluation::Evaluation;
 pub use crate::settings::Role;
-use crate::settings::Settings;
+use crate::settings::{Settings, own_slurm_job};
 use crate::{import_stream, logging, place};
 
 const REMEMBERED_BACKUPS: usize = 16;
@@ -237,8 +237,15 @@ impl Recorder {
     }
 
     /// Gives the name that finds the run.
-    fn claim_run(&self, call: &Call, claim: &str) -> Result<String, Error> {
+    fn claim_run(&self, call: &Call, claim: &str, slurm_job: &str) -> Result<String, Error> {
         let _open = self.stay_open()?;
+        if self.engine.policy.access.hide_processes || call.access.hide_processes {
+            return Err(Error::bad_argument("jobs are switched off by --no-processes"));
+        }
+        if let Some(own) = own_slurm_job().filter(|own| own != slurm_job) {
+            let why = format!("the store's owner runs in the Slurm job {}, and may not see others' GPUs", quoted(&own));
+            return Err(Error::failed(why));
+        }
         let Source::Gpus(collector) = &self.source else { return Err(Error::failed("nothing here records real GPUs")) };
         let (pid, uid) =
             call.pid.zip(call.uid).ok_or_else(|| Error::failed("the recorder cannot tell who is calling"))?;
@@ -295,7 +302,9 @@ fn start_source(settings: &Settings, role: Role, store: &Arc<Store>, engine: &mu
         engine.health.push(demo.clone());
         return Ok(Source::Demo(demo));
     }
-    let known = inventory(store.as_ref())?;
+    // Each Slurm job may see other GPUs, and those of the last one are not missing.
+    let sees_only_some = role == Role::Quiet && own_slurm_job().is_some();
+    let known = if sees_only_some { Vec::new() } else { inventory(store.as_ref())? };
     let collector_settings = gpulore_collector::Settings {
         host_name: recording.host_name(),
         interval_ms: recording.interval_ms,
@@ -401,9 +410,9 @@ impl Controller for Recorder {
                 *self.paused_until.lock() = None;
                 self.collector().map(Collector::resume)
             }
-            Operation::Run => {
-                output.write_all(self.claim_run(call, argument("claim"))?.as_bytes()).map_err(Error::failed)
-            }
+            Operation::Run => output
+                .write_all(self.claim_run(call, argument("claim"), argument("slurm_job"))?.as_bytes())
+                .map_err(Error::failed),
             Operation::Forget => self.forget(store, argument("uuid"), argument("links") == "true"),
         })
     }

@@ -186,6 +186,11 @@ pub fn machine_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
+/// The Slurm job that this process runs in, which may hide the GPUs of other jobs from it.
+pub fn own_slurm_job() -> Option<String> {
+    std::env::var("SLURM_JOB_ID").ok().filter(|job| !job.is_empty())
+}
+
 pub fn duration(least_ms: i64, most_ms: i64) -> impl Fn(&str) -> Result<i64, String> + Clone {
     move |text| match parse_duration_ms(text).map_err(|error| error.to_string())? {
         ms if ms < least_ms => Err(format!("the least is {}", format_duration_ms(least_ms))),

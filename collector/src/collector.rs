@@ -121,7 +121,7 @@ impl Collector {
     /// Labels the descendants of the parent of `pid`, or ends that run. `pid` and `uid` are the caller's, as the kernel
     /// gives them. A claim may be repeated.
     pub fn claim_run(&self, pid: u32, uid: u32, claim: RunClaim) -> Result<JobKey, String> {
-        let accounts = self.accounts.as_ref().ok_or("jobs are switched off by --no-processes")?;
+        let accounts = self.accounts.as_ref().ok_or("this collector keeps no jobs")?;
         let has_failed = claim.end.as_ref().is_some_and(|end| end.end != JobEnd::Exited { code: 0 });
         let user = self.resolver.user_name(uid);
         let job =

@@ -89,7 +89,8 @@ fn the_command_has_its_streams_and_gives_its_status_whatever_the_driver_or_the_s
         assert!(stderr.starts_with("said\n") && stderr.contains("run:sh: failed"), "{script} {stderr}");
         let report: Value = serde_json::from_slice(&fs::read(node.path("r.json")).unwrap()).unwrap();
         assert_eq!(table(&json!([report]), &["job_id", "outcome", "exit_code"]), json!([["run:sh", "failed", 7]]));
-        assert_eq!(report["bottleneck"].is_object(), data_dir == "data", "{script} {report}");
+        assert!(report["bottleneck"].is_object(), "{script} {report}");
+        assert_eq!(report["notes"].to_string().contains("was not stored"), data_dir != "data", "{report}");
         assert!(!report.to_string().contains("s3cr3t"));
     }
 }
@@ -196,7 +197,8 @@ fn runs_overlap_hand_the_store_on_and_keep_what_they_put_in_the_background() {
     eventually("the next owner", || node.path("data/gpulore.sock").exists().then_some(()));
     eventually_eq(|| job_ids_on_gpus(&node), json!([strangers_job, "run:second"]));
     let report = second.finish();
-    assert_eq!(table(&json!([report]), &fields), json!([["failed", [1, 2], 700]]));
+    assert_eq!(table(&json!([report]), &fields), json!([["failed", [1], 700]]));
+    assert_eq!(column(&report["gpus"], "index"), json!([1, 2]), "also the one that it was given and never used");
     assert_eq!(report["gpus"][0]["shared_with"], json!([strangers_job]));
 }
 
@@ -223,7 +225,7 @@ fn a_run_outlives_a_restart_of_the_service_and_the_death_of_gpulore_itself() {
 }
 
 #[test]
-fn a_service_that_hides_processes_or_is_frozen_costs_only_the_report() {
+fn a_service_that_hides_processes_or_is_frozen_leaves_the_command_alone() {
     let mut node = real_node("");
     node.serve(&["--no-processes"]);
     let hidden = Run::start(&node, "hidden", "exit 4").finish();
@@ -231,6 +233,35 @@ fn a_service_that_hides_processes_or_is_frozen_costs_only_the_report() {
     assert_says(&hidden["notes"], "--no-processes");
     node.server.as_ref().unwrap().signal(Signal::STOP);
     assert_says(&Run::start(&node, "frozen", "exit 4").finish()["notes"], "suspended");
+}
+
+#[test]
+fn runs_in_slurm_jobs_that_each_see_one_gpu_report_their_own_and_miss_no_other() {
+    let mut node = real_node("");
+    let mut start = |job: u32| {
+        let script = node.path(&format!("script-{job}"));
+        node.set_env("SLURM_JOB_ID", job.to_string());
+        node.set_env("STANDIN_SCRIPT", &script);
+        node.set_env("STANDIN_TRACE", node.write(&format!("trace-{job}"), ""));
+        let driver = format!("printf 'gpu0.board={job}\\ngpu0.compute=%s:{job}00\\n' $$");
+        fs::write(&script, format!("gpu0.board={job}\n")).unwrap();
+        let mut run = Run::start(
+            &node,
+            &format!("job{job}"),
+            &format!(
+                "{driver} >draft; mv draft $STANDIN_SCRIPT; until [ $(grep -c ComputeRunning trace-{job}) -gt 2 ]; do sleep 0.1; done; echo; cat"
+            ),
+        );
+        run.line();
+        run
+    };
+    let [mut owner, mut beside] = [1, 2].map(&mut start);
+    let report = beside.finish();
+    assert_eq!(report["peak_memory_mib"], 200);
+    assert_says(&report["notes"], "was not stored");
+    assert_eq!(owner.finish()["peak_memory_mib"], 100);
+    assert_eq!(start(3).finish()["peak_memory_mib"], 300);
+    assert_eq!(node.cli(&["events", "--kinds", "gpu_lost"])["count"], 0);
 }
 
 #[test]

@@ -56,7 +56,7 @@ class Cluster:
         return [gpu["allocated_to"] for gpu in self.node.ask("gpus")["devices"]]
 
     def state(self):
-        return self.run("sinfo", "--noheader", "--format=%T %E")
+        return self.run("sinfo", "--noheader", "--format=%T")
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +69,7 @@ def started():
 
 @pytest.fixture
 def cluster(started):
-    eventually(lambda: started.state() == "idle none" and started.allocated() == [[]] * 4)
+    eventually(lambda: started.state() == "idle" and started.allocated() == [[]] * 4)
     yield started
     print(started.node.log()[-2000:], (started.node.dir / "slurmd.log").read_text()[-2000:])
     started.node.drive({"gpu0.compute": None, "gpu1.compute": None})
@@ -133,14 +133,16 @@ def test_a_line_whose_epilog_never_ran_is_swept_and_a_folder_that_is_broken_drai
     folder.touch()
     try:
         assert cluster.run("srun", "--gres=gpu:1", "echo", "ran") == "ran"
-        eventually(lambda: cluster.state() == "mixed none")
+        eventually(lambda: cluster.state() == "mixed")
     finally:
         folder.unlink()
         (cluster.node.dir / "away").rename(folder)
 
 
-def test_the_health_check_drains_the_node_while_a_gpu_is_lost(cluster):
-    cluster.node.drive({"gpu3.fail": 15})
-    eventually(lambda: cluster.state().startswith("drained gpulore: GPU 3"), within=60)
-    cluster.node.drive({"gpu3.fail": None})
-    eventually(lambda: cluster.state() == "idle none", within=60)
+def test_the_health_check_drains_the_node_each_time_that_a_gpu_is_lost(cluster):
+    for _ in range(2):
+        cluster.node.drive({"gpu3.fail": 15})
+        eventually(lambda: cluster.state() == "drained")
+        assert cluster.run("sinfo", "--noheader", "--format=%E") == "gpulore: GPU 3: gpu_lost (reboot)"
+        cluster.node.drive({"gpu3.fail": None})
+        eventually(lambda: cluster.state() == "idle")

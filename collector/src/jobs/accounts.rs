@@ -187,6 +187,7 @@ impl Watched {
         let for_its_size = (REST_PER_FILE * self.tree.cost).min(age / 2).min(LONGEST_REST);
         let rest = (age / 8).clamp(SHORTEST_REST, USUAL_REST).max(for_its_size);
         let has_rested = match self.sampled {
+            _ if self.run.is_some() && self.pids.is_empty() && age < SHORTEST_REST => true,
             Some(sampled) => now.awake >= sampled + rest.mul_f32(share_of_rest),
             None => self.run.is_some() || age >= FIRST_SAMPLE_AFTER,
         };

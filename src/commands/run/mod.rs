@@ -10,6 +10,7 @@
 //! ended, and then for a short while.
 
 mod child;
+mod connection;
 mod recorder;
 mod report;
 pub mod witness;
@@ -26,7 +27,7 @@ use gpulore_model::{Clock, SystemClock};
 use self::child::Child;
 use self::recorder::RecorderProcess;
 use self::report::Destination;
-use crate::settings::Settings;
+use crate::settings::{Settings, own_slurm_job};
 use crate::system::process::let_go_of_descriptors;
 
 /// As a shell gives them.
@@ -77,7 +78,7 @@ pub fn run(settings: Settings, arguments: RunArguments) -> i32 {
 fn claim(label: Option<&str>, command: &[&str]) -> RunClaim {
     let mut claim = RunClaim::new(label, command, SystemClock.now());
     // These give a job GPUs that it counts from 0, wherever they are in the machine.
-    let is_renumbered = ["SLURM_JOB_ID", "NVIDIA_VISIBLE_DEVICES"].iter().any(|name| std::env::var_os(name).is_some());
+    let is_renumbered = own_slurm_job().is_some() || std::env::var_os("NVIDIA_VISIBLE_DEVICES").is_some();
     let visible = std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or_default();
     let entries = visible.split(',').map(str::trim).filter(|entry| !entry.is_empty());
     claim.visible_gpus =

@@ -5,23 +5,15 @@
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
-use gpulore_api::Operation;
 use gpulore_collector::{RunClaim, RunEnd};
 use gpulore_model::{Clock, JobEnd, SystemClock};
-use gpulore_query::{Answerer, Arguments, Call, Transport};
-use rustix::process::{Pid, WaitOptions, test_kill_process, wait, waitpid};
+use rustix::process::{Pid, WaitOptions, wait, waitpid};
 
 use super::child::Child;
-use super::report;
-use crate::commands::common::start_runtime;
-use crate::owner::Remote;
-use crate::place::Place;
-use crate::session::Session;
-use crate::settings::{Role, Settings};
+use super::connection::Connection;
+use crate::settings::Settings;
 use crate::system::process::{fork, let_go_of_descriptors, take_signal};
 
 /// The longest that the command's exit status waits for the report, and then for the store to close.
@@ -36,7 +28,6 @@ const IMPATIENT_SIGNALS: [i32; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGQUIT,
 /// A claim is repeated ever more seldom, in case the store's owner has lost it in a crash.
 const FIRST_RENEWAL: Duration = Duration::from_secs(15);
 const LONGEST_RENEWAL: Duration = Duration::from_secs(3600);
-const LONGEST_RETRY: Duration = Duration::from_secs(30);
 /// How often the recorder looks at the count of OOM kills, and at a command that has lost its parent.
 const TICK: Duration = Duration::from_secs(2);
 /// A large process takes some seconds to give its memory back, and only then does its parent hear of its death.
@@ -108,23 +99,15 @@ fn is_impatient() -> bool {
 
 fn record(settings: Settings, mut claim: RunClaim, command: Pid, socket: UnixStream) {
     let mut oom_kills = vec![count_of_oom_kills(); OOM_TICKS];
-    let session = open_session(settings).map_err(|error| format!("{error:#}"));
-    let mut pause = Duration::ZERO;
-    let mut next_claim = Instant::now();
+    let connection = Connection::open(settings, &claim).map_err(|error| format!("{error:#}"));
+    let mut pause = FIRST_RENEWAL;
+    let mut next_claim = Instant::now() + pause;
     let mut line = String::new();
     let mut from_parent = BufReader::new(&socket);
-    loop {
-        if let Ok(session) = &session
-            && Instant::now() >= next_claim
-        {
-            pause = match send_claim(session, &claim) {
-                Ok(_) => (pause * 4).clamp(FIRST_RENEWAL, LONGEST_RENEWAL),
-                Err(_) => (pause * 2).clamp(TICK / 2, LONGEST_RETRY),
-            };
+    while from_parent.read_line(&mut line).is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+        if let Some(connection) = connection.as_ref().ok().filter(|_| Instant::now() >= next_claim) {
+            pause = if connection.claim(&claim).is_ok() { LONGEST_RENEWAL.min(pause * 4) } else { FIRST_RENEWAL };
             next_claim = Instant::now() + pause;
-        }
-        if !from_parent.read_line(&mut line).is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
-            break;
         }
         oom_kills.remove(0);
         oom_kills.push(count_of_oom_kills());
@@ -135,41 +118,18 @@ fn record(settings: Settings, mut claim: RunClaim, command: Pid, socket: UnixStr
         [JobEnd::Killed { signal: libc::SIGKILL }, JobEnd::Exited { code: 128 + libc::SIGKILL }].contains(&end.end);
     end.host_oom_kill = was_killed && oom_kills[0].is_some_and(|before| count_of_oom_kills() > Some(before));
     claim.end = Some(end);
-    let report =
-        session.clone().and_then(|session| fetch_report(&session, &claim).map_err(|error| format!("{error:#}")));
+    let report = match &connection {
+        Ok(connection) => connection.report(&claim).map_err(|error| format!("{error:#}")),
+        Err(why) => Err(why.clone()),
+    };
     _ = serde_json::to_string(&report).map(|line| writeln!(&socket, "{line}"));
-    if let Ok(session) = session {
-        session.end();
-    }
-}
-
-fn open_session(mut settings: Settings) -> anyhow::Result<Arc<Session>> {
-    // A run is on this machine, whatever its user's questions go to.
-    settings.source.url = None;
-    // Whoever may not use the system service records into a store of their own.
-    let source = &settings.source;
-    if source.data_dir.is_none() && source.socket.is_none() && Remote::find(&settings, REPORT_WAIT).is_err() {
-        settings.source.data_dir = Some(Place::of(source)?.dir);
-    }
-    anyhow::ensure!(!settings.source.demo, "the demo's GPUs run only its own simulated jobs");
-    Session::start(settings, start_runtime()?.handle().clone(), Role::Quiet)
-}
-
-/// Gives the name that finds this very run.
-fn send_claim(session: &Session, claim: &RunClaim) -> anyhow::Result<String> {
-    let arguments = Arguments::from_iter([("claim".into(), serde_json::to_string(claim)?.into())]);
-    Ok(String::from_utf8(session.perform(Operation::Run, &Call::new(arguments, Transport::Cli))?)?)
-}
-
-fn fetch_report(session: &Session, claim: &RunClaim) -> anyhow::Result<String> {
-    session.hurry();
-    let arguments = Arguments::from_iter([("job".into(), send_claim(session, claim)?.into())]);
-    Ok(session.ask(report::question().context("there is no such question")?, &Call::new(arguments, Transport::Cli))?)
 }
 
 /// The command goes on if its `gpulore run` is killed, and so does the recording. Only its exit status is lost.
 fn await_orphan(command: Pid) -> RunEnd {
-    while test_kill_process(command) != Err(rustix::io::Errno::SRCH) {
+    // A zombie has no program either, and in a container nothing may ever collect it.
+    let program = format!("/proc/{command}/exe");
+    while !std::fs::read_link(&program).is_err_and(|error| error.kind() == ErrorKind::NotFound) {
         std::thread::sleep(TICK / 4);
     }
     RunEnd { at: SystemClock.now(), end: JobEnd::Gone, cpu_ms: None, peak_rss_mib: None, host_oom_kill: false }

@@ -42,6 +42,10 @@ impl Witness {
 
     /// `None` if it does not answer. It is then never asked again, since its answer may yet come.
     pub(super) fn has_had(&mut self, signal: i32) -> Option<bool> {
+        // A SIGSTOP to the group may be followed by a SIGCONT to its first process alone.
+        if is_stopped(self.pid) {
+            send_signal(self.pid, libc::SIGCONT);
+        }
         let mut answer = [0];
         let asked = self.socket.write_all(&signal.to_ne_bytes()).and_then(|()| self.socket.read_exact(&mut answer));
         asked.inspect_err(|_| _ = self.socket.shutdown(std::net::Shutdown::Both)).ok().map(|()| answer == [1])
