@@ -88,7 +88,7 @@ mod tests {
 
     #[test]
     fn a_label_is_bounded_and_inert_and_by_default_the_script() {
-        let label = |label, command: &[&str]| RunClaim::new(label, command, Timestamp::EPOCH).label;
+        let label = |label: Option<&str>, command: &[&str]| RunClaim::new(label, command, Timestamp::EPOCH).label;
         assert_eq!(label(None, &["/venv/bin/python", "-u", "src/train.py", "--key=secret"]), "train.py");
         assert_eq!(label(Some(" "), &["./gmx", "mdrun"]), "gmx");
         assert_eq!(label(Some("a\x1b[2J"), &["sh"]), "a\\u{1b}[2J");
