@@ -1,11 +1,12 @@
 //! Instants, windows and the ways that people write them. The only module that knows chrono.
 
 mod calendar;
+mod spoken;
 
 use std::fmt;
 use std::ops::{Add, Sub};
 
-use chrono::{DateTime, Days, Local, MappedLocalTime, NaiveDate, NaiveDateTime, NaiveTime, SecondsFormat, TimeZone};
+use chrono::{DateTime, Local, MappedLocalTime, NaiveDate, NaiveDateTime, NaiveTime, SecondsFormat, TimeZone};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::text::quoted;
@@ -186,7 +187,7 @@ pub enum TimeError {
     Duration(String),
     #[error(
         "{0} is not a time; write RFC 3339, Unix seconds or milliseconds, now, now-2h, 2h ago, \
-         2026-03-01 14:05, 2026-03-01 or 03:12"
+         2026-03-01 14:05, 2026-03-01, 03:12, 3am or yesterday 22:00"
     )]
     Time(String),
     #[error("{0} is not between the years 1970 and 2169")]
@@ -233,12 +234,8 @@ pub fn parse_time(text: &str, now: Timestamp) -> Result<ParsedTime, TimeError> {
     } else if let Some(duration) = before_now {
         let ms = parse_duration_ms(duration).map_err(|_| TimeError::Time(quoted(text)))?;
         ParsedTime { at: now - ms, local: false }
-    } else if let Some(time) =
-        ["%H:%M:%S%.f", "%H:%M"].iter().find_map(|form| NaiveTime::parse_from_str(&lower, form).ok())
-    {
-        let local_now = now.utc().with_timezone(&Local).naive_local();
-        let days_back = Days::new(u64::from(time > local_now.time()));
-        ParsedTime { at: resolve_local((local_now.date() - days_back).and_time(time), text)?, local: true }
+    } else if let Some(local) = spoken::parse(&lower, now.utc().with_timezone(&Local).naive_local()) {
+        ParsedTime { at: resolve_local(local, text)?, local: true }
     } else {
         parse_absolute(text)?
     };
