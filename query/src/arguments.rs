@@ -1,13 +1,14 @@
 //! From arguments as clients really send them to typed ones, led by the question's schema.
 
-use gpulore_model::Timestamp;
 use gpulore_model::text::quoted;
 use gpulore_model::time::{Calendar, local_zone_name, parse_time};
+use gpulore_model::{Metric, Timestamp};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use crate::Error;
 use crate::error::in_argument;
+use crate::spelling::{self, is_a_duration, respell, suggestion};
 
 pub type Arguments = Map<String, Value>;
 
@@ -15,7 +16,7 @@ pub type Arguments = Map<String, Value>;
 const ADDED_BY_CLIENTS: [&str; 6] = ["toolCallId", "sessionId", "chatInput", "action", "tool", "task_progress"];
 /// Clients that fill in every argument put 0 in these, where it means nothing.
 const ZERO_IS_ABSENT: [&str; 4] = ["pid", "limit", "points", "price_per_gpu_hour"];
-const TIMES: [&str; 3] = ["at", "start", "end"];
+const TIMES: [&str; 5] = ["at", "start", "end", "since", "until"];
 const MAX_TEXT_BYTES: usize = 4096;
 const MAX_LIST_ITEMS: usize = 256;
 
@@ -23,14 +24,20 @@ pub(crate) fn decode<T: DeserializeOwned>(schema: &Map<String, Value>, given: &A
     let none = Map::new();
     let properties = schema.get("properties").and_then(Value::as_object).unwrap_or(&none);
     let mut clean = Map::new();
-    for (name, value) in given {
+    let mut given = given.clone();
+    respell(schema, &mut given);
+    for (name, value) in &given {
         let Some(property) = properties.get(name) else {
             if ADDED_BY_CLIENTS.contains(&name.as_str()) {
                 continue;
             }
             let valid = properties.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
             let valid = if valid.is_empty() { "it takes none".into() } else { format!("there are: {valid}") };
-            return Err(Error::bad_argument(format!("{} is no argument of this question; {valid}", quoted(name))));
+            let hint = suggestion(name, properties.keys().map(|name| (name.as_str(), name.as_str())));
+            return Err(Error::bad_argument(format!(
+                "{} is no argument of this question;{hint} {valid}",
+                quoted(name)
+            )));
         };
         let zero_is_absent = ZERO_IS_ABSENT.contains(&name.as_str());
         if is_absent(value) || (zero_is_absent && whole_number(value) == Some(0)) {
@@ -81,7 +88,13 @@ fn list(value: &Value, item_schema: &Value) -> Result<Value, String> {
                     serde_json::from_str::<Vec<Value>>(json).map_err(|_| format!("{} is no list", quoted(json)))?,
                 );
             }
-            Some(text) => items.extend(text.split(',').take(MAX_LIST_ITEMS + 1).map(Value::from)),
+            Some(text) => {
+                let parts = text.split(',').flat_map(|part| {
+                    let range = spelling::range(part);
+                    range.is_none().then(|| part.into()).into_iter().chain(range.into_iter().flatten().map(Value::from))
+                });
+                items.extend(parts.take(MAX_LIST_ITEMS + 1));
+            }
             None => items.push(given.clone()),
         }
         if items.len() > MAX_LIST_ITEMS {
@@ -131,8 +144,16 @@ fn boolean(value: &Value) -> Result<Value, String> {
 fn choice(text: &str, schema: &Value) -> Result<Value, String> {
     let Some(values) = schema["enum"].as_array() else { return Ok(text.into()) };
     let valid: Vec<&str> = values.iter().filter_map(Value::as_str).collect();
+    if valid.contains(&Metric::GpuUtilization.name()) {
+        return spelling::metric(text)
+            .map(|metric| metric.name().into())
+            .map_err(|why| format!("{} {why}", quoted(text)));
+    }
     let named = valid.iter().find(|value| value.eq_ignore_ascii_case(&text.replace('-', "_")));
-    named.map(|&value| value.into()).ok_or_else(|| format!("{} is not one of: {}", quoted(text), valid.join(", ")))
+    named.map(|&value| value.into()).ok_or_else(|| {
+        let hint = suggestion(text, valid.iter().map(|&value| (value, value)));
+        format!("{} is not one of: {}{}{hint}", quoted(text), valid.join(", "), if hint.is_empty() { "" } else { ";" })
+    })
 }
 
 fn shown(value: &Value) -> String {
@@ -144,7 +165,7 @@ pub fn resolve_local_times(arguments: &mut Arguments, now: Timestamp) -> Result<
     let mut zone = None;
     for name in TIMES {
         let Some(value) = arguments.get_mut(name).filter(|value| !is_absent(value)) else { continue };
-        let Some(text) = value.as_str() else { continue };
+        let Some(text) = value.as_str().filter(|text| name != "since" || !is_a_duration(text)) else { continue };
         let time = parse_time(text, now).map_err(in_argument(name))?;
         if time.local {
             *value = time.at.to_string().into();
@@ -175,7 +196,7 @@ mod tests {
         let given = json!({"index": "0", "limit": 30.0, "slurm_job": 8812, "start": 1772323200.0, "sort": "Growth"});
         let expected = json!({"index": 0, "limit": 30, "slurm_job": "8812", "start": "1772323200", "sort": "growth"});
         assert_eq!(clean("process-history", given), Ok(expected));
-        for lossy in [json!({"limit": 30.5}), json!({"index": -1}), json!({"index": true}), json!({"index": [0, 1]})] {
+        for lossy in [json!({"limit": 30.5}), json!({"index": -1}), json!({"index": true}), json!({"pid": [1, 2]})] {
             assert!(clean("process-history", lossy.clone()).is_err(), "{lossy}");
         }
     }
@@ -185,6 +206,23 @@ mod tests {
         for kinds in [json!(["xid", "gap"]), json!("xid, gap,"), json!(r#"["xid","gap"]"#), json!(["xid,gap", "xid"])] {
             assert_eq!(clean("events", json!({"kinds": kinds})), Ok(json!({"kinds": ["xid", "gap"]})));
         }
+    }
+
+    #[test]
+    fn everyday_spellings_become_the_arguments_that_they_stand_for() {
+        let given =
+            json!({"index": "0,2", "since": "2h", "until": "3am", "metrics": "util,Power,temperature.gpu,sm_active"});
+        let metrics = ["gpu_utilization_percent", "power_draw_watts", "temperature_celsius", "sm_active_percent"];
+        assert_eq!(
+            clean("stats", given),
+            Ok(json!({"indices": [0, 2], "start": "2h ago", "end": "3am", "metrics": metrics}))
+        );
+        assert_eq!(clean("peak", json!({"since": "yesterday"})), Ok(json!({"start": "yesterday"})));
+        assert_eq!(clean("gpus", json!({"index": "0-2,5"})), Ok(json!({"indices": [0, 1, 2, 5]})));
+        assert_eq!(clean("gpus", json!({"indices": "GPU-57a9"})), Ok(json!({"uuid": "GPU-57a9"})));
+        assert!(clean("gpus", json!({"indices": "0-4000000000"})).unwrap_err().contains("more than 256"));
+        assert!(clean("peak", json!({"since": "2h", "start": "3am"})).is_err());
+        assert!(clean("events", json!({"kinds": "xids"})).unwrap_err().ends_with("did you mean xid?"));
     }
 
     #[test]

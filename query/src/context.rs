@@ -27,6 +27,8 @@ pub(crate) struct Context<'a> {
     /// Who asks, where that is known.
     uid: Option<u32>,
     calendar: OnceCell<Calendar>,
+    /// Set where the store had no GPU of this machine until a moment ago, so that more may be on their way.
+    pub may_lack_gpus: Cell<bool>,
     live: &'a dyn Live,
     hints: RefCell<Hints>,
     /// Opened on first use, so that a live question never waits for the store.
@@ -50,6 +52,7 @@ impl<'a> Context<'a> {
             uid: call.uid,
             calendar: call.calendar.clone().map_or_else(OnceCell::new, OnceCell::from),
             recorder,
+            may_lack_gpus: Cell::new(false),
             live,
             hints: RefCell::default(),
             querier: OnceCell::new(),

@@ -128,14 +128,14 @@ impl Answerer for Engine {
         let _entered = span.enter();
         Policy { tools: self.tools(), access: call.access.clone() }.require(question)?;
         call.deadline.check()?;
-        let run = || self.with_context(call, |context| (question.run)(question, &context, &call.arguments));
-        let mut answer = run();
+        let run = |context: Context| ((question.run)(question, &context, &call.arguments), context.may_lack_gpus.get());
+        let (mut answer, may_lack_gpus) = self.with_context(call, run);
         // Just after a first start the store lacks the GPUs that the collector is still finding. A snapshot waits for it.
-        if answer.as_ref().is_err_and(|error| error.kind == ErrorKind::UnknownGpu)
+        if (may_lack_gpus || answer.as_ref().is_err_and(|error| error.kind == ErrorKind::UnknownGpu))
             && self.recording.interval_ms().is_some()
             && self.live.snapshot().is_ok()
         {
-            answer = run();
+            answer = self.with_context(call, run).0;
         }
         // A read that was interrupted may have become a note or a skipped check, so such an answer is not given.
         let answer = call.deadline.check().map_err(Error::from).and(answer);

@@ -3,7 +3,10 @@
 use std::ops::Deref;
 
 use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+
+use crate::error::Error;
 
 /// An answer as it travels. Parse a question's JSON into `Envelope<questions::peak::Answer>` or the like.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -20,6 +23,14 @@ pub struct Envelope<T> {
     pub simulated: bool,
     #[serde(flatten)]
     pub answer: T,
+}
+
+impl<T: DeserializeOwned> Envelope<T> {
+    pub fn parse(json: &str) -> Result<Self, Error> {
+        serde_json::from_str(json).map_err(|error| {
+            Error::failed(format!("the answer is not of this version of gpulore ({error}); --json shows it as it is"))
+        })
+    }
 }
 
 impl<T> Deref for Envelope<T> {

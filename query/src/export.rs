@@ -29,7 +29,7 @@ struct ExportArguments {
 
 /// The arguments of an export, in the form of a question's.
 pub fn export_schema() -> Map<String, Value> {
-    schema::input::<ExportArguments>()
+    schema::with_default_window(schema::input::<ExportArguments>(), "1h")
 }
 
 pub(crate) fn write(context: Context, given: &Arguments, output: &mut dyn Write) -> Result<(), Error> {

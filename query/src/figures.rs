@@ -30,6 +30,8 @@ pub struct Figures {
     /// For a mask, which has no mean or percentiles: how long each flag was set. One that never was is left out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub seconds_by_flag: Option<BTreeMap<String, Number>>,
+    #[serde(default)]
+    pub unit: String,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -95,6 +97,7 @@ pub(crate) fn of(
         counter: (series.metric.is_counter())
             .then(|| CounterFigures { increase: found.increase.map(Number::sampled), resets: found.resets }),
         seconds_by_flag: times.iter().flatten().next().map(|times| seconds_by_flag(series.metric, times)),
+        unit: series.metric.info().unit.into(),
     });
     Ok(figures.collect())
 }

@@ -20,8 +20,9 @@ use crate::select::{Which, named, physical};
 pub(crate) struct At {
     #[serde(flatten)]
     pub which: Which,
-    /// A past moment to answer for: RFC 3339, Unix time, `now-2h`, `2h ago`, or a local `2026-03-01 14:05` or
-    /// `03:12`. Default: now.
+    /// A past moment: RFC 3339, `2h ago`, or local like `03:12`. Default: now.
+    ///
+    /// Also Unix time, `now-2h`, `2026-03-01 14:05`, `3am` or `yesterday 22:00`.
     pub at: Option<String>,
 }
 

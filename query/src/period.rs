@@ -19,15 +19,19 @@ const SIGNS_OF_LIFE: [Metric; 5] =
     [Metric::GpuUtilization, Metric::MemoryUsed, Metric::PowerDraw, Metric::Temperature, Metric::ProcessCount];
 /// The share of a window that must be observed for an answer to be complete.
 pub(crate) const COMPLETE_COVERAGE: f64 = 0.99;
+/// How long a collector may take to find all its GPUs.
+const FIRST_START_MS: i64 = 2 * SECOND_MS;
 pub(crate) const SESSION_NOTE: &str = "Recording runs only while an agent is connected, or `gpulore run` or `top` is open; run `gpulore serve` for lasting history.";
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 pub(crate) struct When {
-    /// How long a stretch, such as 90s, 2h30m or 7d, or `all` for everything recorded. Default: 1h.
+    /// Such as 90s, 2h30m, 7d or `all`.
     pub window: Option<String>,
-    /// Its start: RFC 3339, Unix time, `now-2h`, `2h ago`, or a local `2026-03-01 14:05` or `03:12`.
+    /// RFC 3339, `2h ago`, or local like `03:12`.
+    ///
+    /// Also Unix time, `now-2h`, `2026-03-01 14:05`, `3am` or `yesterday 22:00`.
     pub start: Option<String>,
-    /// Its end, in the same forms. Default: now.
+    /// Like start. Default: now.
     pub end: Option<String>,
 }
 
@@ -38,7 +42,9 @@ pub(crate) struct Scope {
     pub which: Which,
     #[serde(flatten)]
     pub when: When,
-    /// A job, as in get_job_report: sets the GPUs and the default window.
+    /// A job; sets the GPUs and window.
+    ///
+    /// Its id, a run's label, a Slurm id, a pod, a container, a PID or `last`.
     pub job: Option<String>,
 }
 
@@ -147,6 +153,9 @@ impl Period {
         // A job is looked for in all that is stored.
         context.set_hints(which.hints(Some(asked.filter(|_| job.is_none()).unwrap_or(Window::ALL).start)));
         let inventory = context.querier()?.gpus()?;
+        let is_settled =
+            |gpu: &Gpu| !gpu.imported && gpu.recorded.is_some_and(|all| context.now - all.start > FIRST_START_MS);
+        context.may_lack_gpus.set(!inventory.iter().any(is_settled));
         if job.is_some() && which.host.is_some() {
             // An unknown host is refused as such, rather than as one without the job.
             which.choose(&inventory, |_| true)?;
@@ -319,11 +328,16 @@ impl Period {
             let gpus = self.name(places.filter(|&place| columns.clone().any(|column| lacks(place, column))));
             context.note(format!("Null for want of samples on {gpus}: {}.", absent.join(", ")));
         }
-        let has_instances =
-            |gpu: &Gpu| gpu.is_mig() && gpu.recorded.and_then(|all| all.intersect(self.window)).is_some();
-        if !self.gpus.iter().any(Gpu::is_mig) && self.inventory.iter().any(has_instances) {
-            context.note("MIG instances have series of their own; give an instance's uuid to see them.");
+        if !self.instances().is_empty() {
+            context.note("Under MIG, stats and history give each instance's memory and activity (sm_active_percent).");
         }
+    }
+
+    /// The MIG instances that the selected GPUs had in the window.
+    pub fn instances(&self) -> Vec<&Gpu> {
+        let was_there = |gpu: &&Gpu| gpu.is_mig() && gpu.recorded.and_then(|all| all.intersect(self.window)).is_some();
+        let all: Vec<&Gpu> = self.inventory.iter().filter(was_there).collect();
+        self.gpus.iter().flat_map(|parent| all.iter().copied().filter(|gpu| gpu.is_instance_of(parent))).collect()
     }
 
     /// Says on which observed GPUs the process list went unread or was partial, so that a short list is not taken for the whole.

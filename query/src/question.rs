@@ -17,8 +17,14 @@ pub(crate) trait Question {
     const SHORT: &str;
     /// The question as a person would put it.
     const TITLE: &str;
-    /// Tells an agent when to pick it.
+    /// Tells an agent when to pick it over its neighbours.
     const DESCRIPTION: &str;
+    /// For its command's help: arguments, and what they ask.
+    const EXAMPLES: &[(&str, &str)];
+    /// For the description of its `window`, if it has one.
+    const DEFAULT_WINDOW: &str = "1h";
+    /// The most JSON that an agent is given in one answer.
+    const AGENT_BYTES: usize = 40_000;
     const ABOUT_PROCESSES: bool = false;
     /// The answer's list, if it has one.
     const CSV: Option<fn(&Self::Answer) -> Csv> = None;

@@ -42,12 +42,17 @@ impl GpuName {
     }
 
     /// Its index, with a MIG instance's profile, or a missing GPU's last index.
-    pub(crate) fn short(&self) -> Option<String> {
+    pub fn short(&self) -> Option<String> {
         match (self.index, self.mig.as_ref().and_then(|mig| mig.mig_profile.as_ref())) {
             (Some(index), Some(profile)) => Some(format!("{index} {profile}")),
             (Some(index), None) => Some(index.to_string()),
             (None, _) => self.last_index.map(|last| format!("(was {last})")),
         }
+    }
+
+    /// Its name without the brand.
+    pub fn model(&self) -> Option<&str> {
+        self.name.as_deref().map(|name| name.trim_start_matches("NVIDIA ").trim_start_matches("GeForce "))
     }
 
     /// A table that begins with each row's GPU.
@@ -121,7 +126,8 @@ impl ProcessName {
             .left("PROGRAM", |row| process(row).program())
     }
 
-    fn program(&self) -> Option<String> {
+    /// `python train.py`.
+    pub fn program(&self) -> Option<String> {
         joined([self.labels.name.as_deref(), self.labels.script.as_deref()], " ")
     }
 

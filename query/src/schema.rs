@@ -11,6 +11,29 @@ pub(crate) fn input<T: JsonSchema>() -> Map<String, Value> {
     schema
 }
 
+pub(crate) fn with_default_window(mut schema: Map<String, Value>, default: &str) -> Map<String, Value> {
+    let description = schema.get_mut("properties").and_then(|properties| properties.pointer_mut("/window/description"));
+    if let Some(Value::String(description)) = description {
+        *description += &format!(" Default: {default}.");
+    }
+    schema
+}
+
+/// Cuts each argument's description to its first paragraph, and leaves out that a count or an index is not negative.
+pub(crate) fn brief(mut schema: Map<String, Value>) -> Map<String, Value> {
+    let properties = schema.get_mut("properties").and_then(Value::as_object_mut).into_iter().flat_map(Map::values_mut);
+    for property in properties.filter_map(Value::as_object_mut) {
+        if let Some(Value::String(description)) = property.get_mut("description") {
+            *description = description.split("\n\n").next().unwrap_or_default().replace('\n', " ");
+        }
+        property.shift_remove("minimum");
+        if let Some(Value::Object(items)) = property.get_mut("items") {
+            items.shift_remove("minimum");
+        }
+    }
+    schema
+}
+
 pub(crate) fn output<T: JsonSchema>() -> Map<String, Value> {
     generate::<T>(SchemaSettings::draft2020_12().for_serialize())
 }
@@ -59,11 +82,26 @@ mod tests {
             assert_eq!(is_array, schema.contains_key("items"), "{schema:?}");
         };
         for entry in registry() {
-            let input = Value::Object(entry.input_schema().clone());
+            let input = Value::Object(entry.brief_input_schema());
             assert_eq!(input["type"], "object");
             assert!(!input.to_string().contains("\"null\""), "{}", entry.tool);
             walk(&input, &plain);
             walk(&Value::Object(entry.output_schema()), &plain);
+        }
+    }
+
+    #[test]
+    fn an_agent_reads_under_18_kb_before_it_starts() {
+        let tool = |entry: &crate::Entry| serde_json::json!({"name": entry.tool, "description": entry.description, "inputSchema": entry.brief_input_schema()});
+        let bytes = Value::from_iter(registry().iter().map(tool)).to_string().len();
+        assert!(bytes < 18_000, "{bytes} bytes; move detail into the second paragraph of an argument's description");
+    }
+
+    #[test]
+    fn every_description_names_a_neighbour() {
+        for entry in registry() {
+            let mut others = registry().iter().filter(|other| other.tool != entry.tool);
+            assert!(others.any(|other| entry.description.contains(other.tool)), "{}", entry.tool);
         }
     }
 

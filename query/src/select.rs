@@ -10,13 +10,17 @@ use crate::{Error, ErrorKind};
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 pub(crate) struct Which {
-    /// One physical GPU, numbered from 0 as in nvidia-smi. Leave it out for all GPUs.
+    /// One GPU; omit for all.
+    ///
+    /// Physical GPUs are numbered from 0, as in nvidia-smi.
     pub index: Option<u32>,
-    /// Several physical GPUs, in place of `index`.
+    /// Several GPUs.
+    ///
+    /// Such as 0,1 or 0-3.
     pub indices: Option<Vec<u32>>,
-    /// One GPU or MIG instance, by its UUID.
+    /// One GPU or MIG instance.
     pub uuid: Option<String>,
-    /// One machine of a fleet, or one imported log.
+    /// A fleet's machine, or a log.
     pub host: Option<String>,
 }
 

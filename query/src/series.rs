@@ -7,8 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::context::Context;
 use crate::number::Number;
+use crate::render::{Paragraph, Tone};
 
 pub(crate) const MAX_POINTS: u32 = 2000;
+/// A byte of figures costs a model about twice the tokens of one of words, so an agent gets fewer: some 12,000 tokens.
+pub(crate) const AGENT_SERIES_BYTES: usize = 20_000;
 /// The most steps in one answer, over all its series.
 const MAX_STEPS_IN_ALL: usize = 100_000;
 /// Below this, cutting rows keeps more than cutting steps.
@@ -41,12 +44,11 @@ impl Grid {
         (self.step_seconds.0 * 1000.0).round() as i64
     }
 
-    /// How to read the sparklines of `rows`.
-    pub(crate) fn legend<R>(&self, rows: &[R]) -> String {
-        if rows.is_empty() {
-            return String::new();
-        }
-        format!("Bars rise from 0 and show maxima, in steps of {}; a dot is a gap.", format_duration_ms(self.step_ms()))
+    /// How to read the bars of `rows`, which are `what`.
+    pub(crate) fn legend<R>(&self, rows: &[R], what: &str) -> Paragraph {
+        let step = format_duration_ms(self.step_ms());
+        let legend = format!("Bars rise from 0 and show {what}, from steps of {step}; a dot is a gap.");
+        Paragraph::Prose(Tone::Aside, if rows.is_empty() { String::new() } else { legend })
     }
 
     /// `steps`, or longer ones if `series` series of them would be too much for one answer.

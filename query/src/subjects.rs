@@ -1,7 +1,8 @@
 //! The series that a list of metrics stands for: a GPU's metric on each selected GPU, and a host's on their hosts.
 
 use gpulore_model::text::inert;
-use gpulore_model::{Detail, Metric, SeriesRef, Subject, SubjectKind};
+use gpulore_model::{Detail, Gpu, Metric, SeriesRef, Subject, SubjectKind};
+use indexmap::IndexSet;
 
 use crate::context::Context;
 use crate::error::Error;
@@ -9,10 +10,21 @@ use crate::period::{Period, Scope, series_of};
 use crate::rows::{GpuName, HostName};
 use crate::totals::{Totals, keep_highest};
 
+/// What is measured of a MIG instance itself.
+const OF_INSTANCES: [Metric; 6] = [
+    Metric::MemoryUsed,
+    Metric::MemoryTotal,
+    Metric::SmActive,
+    Metric::SmOccupancy,
+    Metric::TensorActive,
+    Metric::DramActive,
+];
+
 pub(crate) struct Selection {
     pub period: Period,
     pub totals: Totals,
     pub gpus: Subjects<GpuName>,
+    pub instances: Subjects<GpuName>,
     pub hosts: Subjects<HostName>,
 }
 
@@ -34,6 +46,14 @@ impl Selection {
         let mut period = Period::observe_in_detail(context, scope, lead, detail)?;
         let host_count = hosts_of(context, &period).len();
         let totals = keep_highest(context, &mut period, &of_gpus)?;
+        let instances = instances_of(&period, &of_gpus);
+        let mut of_gpus = of_gpus;
+        if period.gpus.iter().any(Gpu::is_mig)
+            && of_gpus.contains(&Metric::GpuUtilization)
+            && !of_gpus.contains(&Metric::SmActive)
+        {
+            of_gpus.push(Metric::SmActive);
+        }
         let mut hosts = hosts_of(context, &period);
         hosts.truncate(context.capabilities.most_detailed_gpus.unwrap_or(usize::MAX));
         let gpus = Subjects {
@@ -48,7 +68,21 @@ impl Selection {
             count: if of_hosts.is_empty() { 0 } else { host_count },
             metrics: of_hosts,
         };
-        Ok(Self { period, totals, gpus, hosts })
+        Ok(Self { period, totals, gpus, instances, hosts })
+    }
+}
+
+/// The driver has no utilization of an instance, so its activity stands in for that.
+fn instances_of(period: &Period, asked: &[Metric]) -> Subjects<GpuName> {
+    let stand_in = |&metric: &Metric| if metric == Metric::GpuUtilization { Metric::SmActive } else { metric };
+    let metrics: IndexSet<Metric> = asked.iter().map(stand_in).filter(|metric| OF_INSTANCES.contains(metric)).collect();
+    let metrics: Vec<Metric> = metrics.into_iter().collect();
+    let instances = if metrics.is_empty() { Vec::new() } else { period.instances() };
+    Subjects {
+        names: instances.iter().map(|&instance| instance.into()).collect(),
+        count: instances.len(),
+        series: series_of(instances, &metrics),
+        metrics,
     }
 }
 

@@ -9,7 +9,7 @@ use crate::context::Context;
 use crate::energy;
 use crate::number::Number;
 use crate::period::Period;
-use crate::render::Table;
+use crate::render::{Paragraph, Table};
 
 /// The rows that GPUs without a sample may take. The note on coverage counts the others.
 const MOST_UNOBSERVED: usize = 16;
@@ -37,13 +37,15 @@ pub struct Overall {
     /// A counter's, summed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub increase: Option<Number>,
+    #[serde(default)]
+    pub unit: String,
 }
 
 impl Totals {
     /// Empty unless there are totals, which cover the GPUs that are not listed too.
-    pub(crate) fn table(&self) -> String {
+    pub(crate) fn table(&self) -> Paragraph {
         Table::of(&self.overall)
-            .left("OVERALL", |row| &row.metric)
+            .ids("OVERALL", |row| &row.metric)
             .right("GPUS", |row| row.gpus)
             .right("MEAN", |row| row.mean)
             .if_known()
@@ -67,6 +69,7 @@ impl Overall {
             mean: of_a_gauge(sums.map(|(sum, ms)| sum / ms)).map(Number::derived),
             max: of_a_gauge(sampled.clone().filter_map(|found| found.max).reduce(f64::max)).map(Number::sampled),
             increase: sampled.filter_map(|found| found.increase).reduce(|a, b| a + b).map(Number::sampled),
+            unit: metric.info().unit.into(),
         }
     }
 }

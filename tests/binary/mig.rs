@@ -25,6 +25,17 @@ fn an_instance_has_its_own_memory_processes_and_activity() {
 }
 
 #[test]
+fn one_call_gives_the_activity_of_every_instance() {
+    let node = Node::serving(&format!("{TWO_INSTANCES}; gpu0.gpm=1; gpu0.mig0.gpm2=75; gpu0.mig2.gpm2=5"));
+    let highest = |row: &Value| row["metrics"]["sm_active_percent"]["max"].clone();
+    let of_each = || node.ask("stats")["instances"].as_array().map(|rows| rows.iter().map(highest).collect());
+    eventually_eq(of_each, Some(json!([75, 5])));
+    assert_eq!(highest(&of_instance(&node, 0, "stats")["gpus"][0]), 75);
+    let series = table(&node.ask("history")["instances"], &["mig_profile", "metric"]);
+    assert_eq!(series, json!([["3g.40gb", "sm_active_percent"], ["1g.10gb", "sm_active_percent"]]));
+}
+
+#[test]
 fn seven_instances_draw_the_power_of_one_gpu() {
     let slices: String = (0..7).map(|slot| format!("; gpu0.mig{slot}=1g.10gb {slot} 0 10240 0")).collect();
     let node = Node::serving(&format!("gpu0.mig=1; gpu0.power_mw=250000{slices}"));

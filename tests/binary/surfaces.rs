@@ -26,7 +26,7 @@ fn a_peak_and_its_process_outlive_both_the_process_and_the_recorder() {
     assert_eq!(json!([gpu["uuid"], gpu["peak_percent"], gpu["peak_memory_used_mib"]]), json!([uuid(0), 97, 9000]));
     assert_eq!(
         gpu["processes_at_peak_memory"],
-        json!([{"pid": 4001, "name": "python3", "user": "root", "memory_used_mib": 8900}])
+        json!([{"pid": 4001, "name": "python3", "user": "root", "memory_used_mib": 8900, "script": "train.py"}])
     );
     assert!(peak["complete"] == false && peak["notes"].to_string().contains("gpulore serve"), "{peak}");
 
@@ -70,7 +70,7 @@ fn every_question_prints_a_table() {
         ("metrics --index 1", "power_draw_watts"),
         ("processes", "No processes."),
         ("summary", "140 W"),
-        ("peak", "python3 (4001, root)"),
+        ("peak", "train.py (4001, root)"),
         ("process-history", "python3 train.py"),
         ("stats", "temperature_celsius"),
         ("history --window all", "█"),

@@ -22,6 +22,7 @@ mod timeline;
 pub use bottleneck::{Bottleneck, BottleneckKind, Cpu};
 pub use chart::Chart;
 pub use outcome::Outcome;
+pub(crate) use summary::Ending;
 pub use summary::JobSummary;
 pub use timeline::TimeSpent;
 

@@ -15,6 +15,7 @@ use crate::context::Context;
 use crate::energy::JOULES_PER_KWH;
 use crate::error::Error;
 use crate::number::Number;
+use crate::render::{Cell, Tone};
 
 /// Of a job's processes on one GPU, this many of the largest are looked at for the peak of their sum.
 const PEAKS_TRIED: usize = 8;
@@ -178,5 +179,24 @@ impl JobSummary {
     pub(crate) fn duration_text(&self) -> String {
         let seconds = self.duration_seconds.0;
         format_duration_ms(if seconds < 1.0 { seconds * 1000.0 } else { seconds.round() * 1000.0 } as i64)
+    }
+}
+
+/// A job's outcome in a table.
+pub(crate) struct Ending<'a>(pub &'a JobSummary);
+
+impl Cell for Ending<'_> {
+    fn cell(&self) -> String {
+        self.0.outcome_text()
+    }
+
+    fn tone(&self) -> Tone {
+        match self.0.outcome {
+            Outcome::Running | Outcome::Succeeded => Tone::Good,
+            Outcome::Exited | Outcome::Unknown => Tone::Plain,
+            Outcome::Failed | Outcome::LikelyGpuOom | Outcome::HostOomKill | Outcome::Xid | Outcome::GpuLost => {
+                Tone::Bad
+            }
+        }
     }
 }

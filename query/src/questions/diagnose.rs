@@ -16,7 +16,7 @@ use crate::jobs::JobIds;
 use crate::number::Number;
 use crate::period::{Period, Scope, Span, reaches};
 use crate::question::{ExitCode, Question};
-use crate::render::{Cell, Csv, Text};
+use crate::render::{Cell, Csv, Paragraph, Text, Tone};
 use crate::rows::{GpuName, Owner, Rows, Wording};
 use crate::select::named;
 
@@ -32,9 +32,11 @@ pub(crate) struct Diagnose;
 pub(crate) struct Arguments {
     #[serde(flatten)]
     scope: Scope,
-    /// List only the findings that go on (true), or that have ended (false). The verdict still counts all.
+    /// Only findings that go on (true) or have ended (false).
+    ///
+    /// The verdict still counts all.
     active: Option<bool>,
-    /// List only the findings that are at least this severe.
+    /// Only findings at least this severe.
     min_severity: Option<Severity>,
 }
 
@@ -123,10 +125,12 @@ impl Question for Diagnose {
     const TOOL: &str = "diagnose_gpus";
     const SHORT: &str = "diagnose";
     const TITLE: &str = "Is anything wrong, and what should I do?";
-    const DESCRIPTION: &str = "Checks the driver, lost GPUs, XID and ECC errors, throttling, links, memory leaks, \
-        out-of-memory deaths, idle holders, hangs, slowdowns and stragglers. Gives a verdict, and for each finding its \
-        evidence, owner and action. Pick this first when a job is slow or has crashed. The default window is the last \
-        24 hours, or all since recording began.";
+    const DESCRIPTION: &str = "Checks for hardware faults, throttling, leaks, out-of-memory deaths, idle holders, \
+        hangs and stragglers. Gives a verdict, and each finding's evidence, owner and action. Pick this first for \
+        whether anything is wrong. For one job use get_job_report; for a timeline, get_gpu_events.";
+    const EXAMPLES: &[(&str, &str)] =
+        &[("", "The last day"), ("--active", "Only what goes on"), ("--job last", "What touched the last job")];
+    const DEFAULT_WINDOW: &str = "24h, or since recording began";
     const CSV: Option<fn(&Answer) -> Csv> = Some(|answer| Csv::of(&answer.findings.items));
     const EXIT_CODE: Option<ExitCode<Answer>> = Some(ExitCode {
         help: "Exit as a node health check: 3 or 4 for an active hardware warning or critical fault, \
@@ -219,10 +223,16 @@ impl Question for Diagnose {
 
     fn text(answer: &Envelope<Answer>) -> Text {
         let verdict = format!("Verdict: {} (hardware now: {})", word(answer.verdict), word(answer.node_health));
+        let tone = match answer.verdict {
+            Verdict::Ok => Tone::Good,
+            Verdict::Incomplete | Verdict::Warning => Tone::Warning,
+            Verdict::Critical => Tone::Bad,
+        };
+        let verdict = Paragraph::Prose(tone, verdict);
         let skip = |skip: &Skipped| format!("skipped {}: {}\n", skip.check.cell(), skip.reason.cell());
-        let findings = answer.findings.items.iter().map(describe);
+        let findings = answer.findings.items.iter().map(|row| Paragraph::Prose(row.severity.tone(), describe(row)));
         (findings.fold(answer.span.text().paragraph(verdict), Text::paragraph))
-            .paragraph(answer.skipped.items.iter().map(skip).collect())
+            .paragraph(answer.skipped.items.iter().map(skip).collect::<String>())
     }
 
     fn shrink(context: &Context, answer: &mut Answer, share: f64) -> bool {

@@ -82,9 +82,10 @@ impl Question for Events {
     const TOOL: &str = "get_gpu_events";
     const SHORT: &str = "events";
     const TITLE: &str = "What happened?";
-    const DESCRIPTION: &str = "What happened in a window, newest first: XID errors, throttling, ECC errors, lost GPUs, \
-        reboots and gaps in the recording and, if asked for, processes starting and exiting. Pick this for a timeline \
-        around a crash. For a judgement and advice use diagnose_gpus.";
+    const DESCRIPTION: &str = "A timeline, newest first: XIDs, throttling, ECC errors, lost GPUs, reboots, gaps and, \
+        if asked for, process starts and exits. Pick this for the order of things around a crash. For a judgement \
+        use diagnose_gpus.";
+    const EXAMPLES: &[(&str, &str)] = &[("--since 24h", "The last day"), ("--kinds xid --since 30d", "A month's XIDs")];
     const CSV: Option<fn(&Answer) -> Csv> = Some(|answer| Csv::of(&answer.events.items));
 
     type Arguments = Arguments;
@@ -151,7 +152,8 @@ impl Question for Events {
             .left("SEVERITY", |row| row.severity)
             .left("ACTION", |row| row.action)
             .if_known()
-            .left("MESSAGE", Row::message_with_process);
+            .prose("MESSAGE", |row| [row.description()])
+            .spare(&["ENDED", "ACTION", "KIND"]);
         answer.span.text().paragraph(table.or("No event was recorded."))
     }
 
@@ -195,7 +197,7 @@ impl Row {
     }
 
     /// `It happened. (python train.py, pid 4001, ada, slurm:63680)`.
-    fn message_with_process(&self) -> String {
+    pub fn description(&self) -> String {
         let Some(pid) = self.pid else { return self.message.clone() };
         let owner = self.owner.as_ref();
         let program = joined([self.process_name.as_deref(), owner.and_then(|owner| owner.script.as_deref())], " ");

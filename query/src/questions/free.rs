@@ -18,7 +18,7 @@ use crate::moment::{At, Moment, Sampled};
 use crate::number::whole;
 use crate::period::series_of;
 use crate::question::{Ids, Question};
-use crate::render::{Csv, Text};
+use crate::render::{Csv, Model, Text};
 use crate::rows::{GpuName, Rows, Wording};
 use crate::select::{Which, physical};
 use crate::{Error, findings};
@@ -99,8 +99,12 @@ impl Question for Free {
     const TOOL: &str = "find_free_gpus";
     const SHORT: &str = "free";
     const TITLE: &str = "Where can I start something?";
-    const DESCRIPTION: &str = "The healthy GPUs that have room now, best first, and why each other was passed over. \
-        Pick this before starting a job; give memory_mib to share a GPU that has that much free.";
+    const DESCRIPTION: &str = "The healthy GPUs with room now, best first, and why others were passed over. Pick \
+        this before starting a job: list_gpus also shows GPUs that look idle but are faulty or allocated.";
+    const EXAMPLES: &[(&str, &str)] = &[
+        ("--memory-mib 30GiB", "Where 30 GiB fit"),
+        ("--count 2 --ids --wait", "Wait for two, and print their UUIDs"),
+    ];
     const CSV: Option<fn(&Answer) -> Csv> = Some(|answer| Csv::of(&answer.gpus.items));
     const IDS: Option<Ids<Answer>> = Some(|answer| {
         let uuids = answer.gpus.items.iter().take(answer.wanted).map(|offer| offer.gpu.uuid.clone());
@@ -172,11 +176,13 @@ impl Question for Free {
 
     fn text(answer: &Envelope<Answer>) -> Text {
         let offers = GpuName::table(&answer.gpus.items, |offer| &offer.gpu)
-            .left("NAME", |offer| &offer.gpu.name)
+            .left("NAME", |offer| Model(&offer.gpu))
             .right("FREE MiB", |offer| offer.memory_free_mib)
             .left("IDLE SINCE", |offer| offer.idle_since)
-            .left("UUID", |offer| &offer.gpu.uuid);
-        let passed = GpuName::table(&answer.passed_over.items, |row| &row.gpu).left("PASSED OVER", |row| &row.reason);
+            .ids("UUID", |offer| &offer.gpu.uuid)
+            .spare(&["NAME", "IDLE SINCE"]);
+        let passed =
+            GpuName::table(&answer.passed_over.items, |row| &row.gpu).prose("PASSED OVER", |row| [&row.reason]);
         let is_short = !answer.enough && !answer.gpus.is_empty();
         let shortfall = if is_short { format!("No machine has {} free.", answer.wanted) } else { String::new() };
         answer.sampled.text().paragraph(offers.or("No GPU is free.")).paragraph(shortfall).paragraph(passed.or(""))

@@ -12,7 +12,7 @@ use crate::envelope::Envelope;
 use crate::moment::{At, Moment, Sampled};
 use crate::number::whole;
 use crate::question::Question;
-use crate::render::{Csv, NO_GPUS, Text, joined};
+use crate::render::{Csv, Model, Text, joined};
 use crate::rows::{GpuName, Rows, Wording};
 use crate::select::physical;
 
@@ -70,8 +70,10 @@ impl Question for Gpus {
     const TOOL: &str = "list_gpus";
     const SHORT: &str = "gpus";
     const TITLE: &str = "Which GPUs are there, and how busy?";
-    const DESCRIPTION: &str = "Lists the GPUs with their status, utilization and memory, now or at a past moment. \
-        Start here to learn indices and UUIDs; to place a job use find_free_gpus. A GPU in MIG mode is listed as its instances.";
+    const DESCRIPTION: &str = "Each GPU or MIG instance with its status, utilization, memory, power and users, now \
+        or at a past moment. Start here for indices and UUIDs. To place a job use find_free_gpus; for all readings \
+        of one GPU, get_gpu_metrics.";
+    const EXAMPLES: &[(&str, &str)] = &[("", "All of them, now"), ("-i 0,1 --at 3am", "Two of them last night")];
     const CSV: Option<fn(&Answer) -> Csv> = Some(|answer| Csv::of(&answer.devices.items));
 
     type Arguments = At;
@@ -121,7 +123,7 @@ impl Question for Gpus {
 
     fn text(answer: &Envelope<Answer>) -> Text {
         let table = GpuName::table(&answer.devices.items, |device| &device.gpu)
-            .left("NAME", |device| &device.gpu.name)
+            .left("NAME", |device| Model(&device.gpu))
             .left("STATUS", |device| device.status)
             .right("UTIL %", |device| device.gpu_utilization_percent)
             .right("USED MiB", |device| device.memory_used_mib)
@@ -138,8 +140,9 @@ impl Question for Gpus {
             .if_known()
             .left("LAST SEEN", |device| device.last_seen.filter(|_| device.status != GpuStatus::Ok))
             .if_known()
-            .left("UUID", |device| &device.gpu.uuid);
-        answer.sampled.text().paragraph(table.or(NO_GPUS))
+            .ids("UUID", |device| &device.gpu.uuid)
+            .spare(&["UUID", "NAME", "°C", "W", "ALLOCATED TO", "LAST SEEN"]);
+        answer.sampled.text().paragraph(table.or("No GPUs."))
     }
 
     fn shrink(context: &Context, answer: &mut Answer, share: f64) -> bool {

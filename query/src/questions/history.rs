@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use gpulore_model::time::{HOUR_MS, format_duration_ms, parse_duration_ms};
-use gpulore_model::{Detail, FlagTimes, Metric, Step, Steps, Timestamp};
+use gpulore_model::{Detail, FlagTimes, Metric, MetricKind, Step, Steps, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -13,9 +13,9 @@ use crate::error::in_argument;
 use crate::number::Number;
 use crate::period::{Period, Scope, Span};
 use crate::question::Question;
-use crate::render::{Csv, NO_GPUS, Text, sparkline};
+use crate::render::{Bars, Csv, NO_GPUS, Text};
 use crate::rows::{GpuName, HostName, Rows, Wording};
-use crate::series::{Grid, MAX_POINTS, Merger, Series, column, merge_steps};
+use crate::series::{AGENT_SERIES_BYTES, Grid, MAX_POINTS, Merger, Series, column, merge_steps};
 use crate::subjects::{Selection, Subjects};
 use crate::totals::Totals;
 use crate::{Error, flags};
@@ -45,6 +45,9 @@ pub struct Answer {
     #[serde(flatten)]
     pub grid: Grid,
     pub series: Rows<Row>,
+    /// Of the GPUs in MIG mode, with `sm_active_percent` in place of utilization.
+    #[serde(default, skip_serializing_if = "Rows::is_empty")]
+    pub instances: Rows<Row>,
     /// Only where a host's metric was asked for.
     #[serde(default, skip_serializing_if = "Rows::is_empty")]
     pub hosts: Rows<Row<HostName>>,
@@ -56,6 +59,8 @@ pub struct Row<S = GpuName> {
     #[serde(flatten)]
     pub subject: S,
     pub metric: String,
+    #[serde(default)]
+    pub unit: String,
     #[serde(flatten)]
     pub columns: Columns,
     #[serde(skip)]
@@ -122,9 +127,11 @@ impl Question for History {
     const TOOL: &str = "get_gpu_history";
     const SHORT: &str = "history";
     const TITLE: &str = "Any metric as a series";
-    const DESCRIPTION: &str = "Any metric as a series of equal steps, each with its minimum, mean and maximum, so that \
-        no spike is lost. Pick this to see when something changed, or to draw a chart. If single figures will do, \
-        get_gpu_stats is smaller.";
+    const DESCRIPTION: &str = "Any metric as a series of steps, each with min, mean and max. Pick this to see when \
+        something changed, or to chart it. If single figures will do, get_gpu_stats is far smaller.";
+    const EXAMPLES: &[(&str, &str)] =
+        &[("--since 24h", "The day's utilization"), ("--metrics mem,power --csv", "For a spreadsheet")];
+    const AGENT_BYTES: usize = AGENT_SERIES_BYTES;
     const CSV: Option<fn(&Answer) -> Csv> = Some(step_by_step);
 
     type Arguments = Arguments;
@@ -133,56 +140,80 @@ impl Question for History {
     fn answer(context: &Context, Arguments { scope, metrics, points, step }: Arguments) -> Result<Answer, Error> {
         let metrics = metrics.unwrap_or(vec![Metric::GpuUtilization]);
         let step_ms = step.as_deref().map(parse_duration_ms).transpose().map_err(in_argument("step"))?;
-        let Selection { period, totals, gpus, hosts } = Selection::observe(context, &scope, &metrics, Detail::Mean)?;
+        let Selection { period, totals, gpus, instances, hosts } =
+            Selection::observe(context, &scope, &metrics, Detail::Mean)?;
         let steps = match step_ms {
             Some(step_ms) => steps_of_length(context, &period, step_ms)?,
             None => Steps::round(period.window, points.unwrap_or(60) as usize, period.shortest_step_ms()),
         };
-        let grid = Grid::bounded(context, steps, gpus.series.len() + hosts.series.len());
+        let grid = Grid::bounded(context, steps, gpus.series.len() + instances.series.len() + hosts.series.len());
         let series = rows(context, &gpus, grid.steps, "series")?;
         period.note_absent_metrics(context, &gpus.metrics, &has_samples(&series));
         let of_hosts = rows(context, &hosts, grid.steps, "series of hosts")?;
         hosts.note_absent_metrics(context, &has_samples(&of_hosts));
-        Ok(Answer { span: period.span(), totals, grid, series, hosts: of_hosts })
+        let instances = rows(context, &instances, grid.steps, "series of MIG instances")?;
+        Ok(Answer { span: period.span(), totals, grid, series, instances, hosts: of_hosts })
     }
 
     fn text(answer: &Envelope<Answer>) -> Text {
         let mut charts = Vec::new();
         for (gpu, metric, columns) in all_series(answer) {
-            charts.push(Chart { gpu: gpu.clone(), name: metric.into(), lows: &columns.min, highs: &columns.max });
+            let is_a_gauge = Metric::from_name(metric).is_some_and(|metric| metric.kind() == MetricKind::Gauge);
+            let means =
+                (is_a_gauge && !["MiB", "flag", "state"].contains(&unit_of(metric))).then_some(&columns.mean[..]);
+            charts.push(Chart {
+                gpu: gpu.clone(),
+                name: metric.into(),
+                lows: &columns.min,
+                highs: &columns.max,
+                means,
+            });
             for (flag, seconds) in columns.seconds_by_flag.iter().flatten() {
                 charts.push(Chart {
                     gpu: gpu.clone(),
                     name: format!("  seconds of {flag}"),
                     lows: seconds,
                     highs: seconds,
+                    means: None,
                 });
             }
         }
         // One scale for each metric, so that GPUs can be compared.
         let mut tops: HashMap<&str, f64> = HashMap::new();
         for chart in &charts {
-            let top = tops.entry(&chart.name).or_default();
+            let top = tops.entry(&chart.name).or_insert(if unit_of(&chart.name) == "percent" { 100.0 } else { 0.0 });
             *top = top.max(extreme(chart.highs, f64::max).map_or(0.0, |highest| highest.0));
         }
         let table = GpuName::table(&charts, |chart| &chart.gpu)
-            .left("METRIC", |chart| &chart.name)
+            .ids("METRIC", |chart| &chart.name)
             .right("MIN", |chart| extreme(chart.lows, f64::min))
             .right("MAX", |chart| extreme(chart.highs, f64::max))
-            .left("", |chart| sparkline(chart.highs, tops[chart.name.as_str()]));
+            .bars("", |chart| match chart.means {
+                Some(means) => Bars::of_means(means, tops[chart.name.as_str()]),
+                None => Bars::of_maxima(chart.highs, tops[chart.name.as_str()]),
+            })
+            .spare(&["MIN"]);
+        let what = match charts.iter().filter(|chart| chart.means.is_some()).count() {
+            0 => "maxima",
+            count if count == charts.len() => "means",
+            _ => "means (for memory and counts, maxima)",
+        };
         let text = answer.span.text().paragraph(answer.totals.table());
-        text.paragraph(table.or(NO_GPUS)).paragraph(answer.grid.legend(&charts))
+        text.paragraph(table.or(NO_GPUS)).paragraph(answer.grid.legend(&charts, what))
     }
 
     fn shrink(context: &Context, answer: &mut Answer, share: f64) -> bool {
         match answer.grid.coarsen(context, share) {
             Some(merger) => {
-                answer.series.items.iter_mut().for_each(|row| row.coarsen(&merger));
+                answer.series.items.iter_mut().chain(&mut answer.instances.items).for_each(|row| row.coarsen(&merger));
                 answer.hosts.items.iter_mut().for_each(|row| row.coarsen(&merger));
                 true
             }
             None if answer.hosts.items.len() > answer.series.items.len() => {
                 answer.hosts.shrink(context, share, |row| row.height)
+            }
+            None if answer.instances.items.len() > answer.series.items.len() => {
+                answer.instances.shrink(context, share, |row| row.height)
             }
             None => answer.series.shrink(context, share, |row| row.height),
         }
@@ -213,6 +244,7 @@ fn rows<N: Clone>(
         Row {
             subject: names[place / metrics.len()].clone(),
             metric: metric.name().into(),
+            unit: metric.info().unit.into(),
             columns: source.columns(),
             source,
             height: peaks[place].map_or(f64::NEG_INFINITY, |peak| peak / highest[place % metrics.len()]),
@@ -249,7 +281,12 @@ fn steps_of_length(context: &Context, period: &Period, asked_ms: i64) -> Result<
 }
 
 fn all_series(answer: &Answer) -> impl Iterator<Item = (GpuName, &str, &Columns)> {
-    let gpus = answer.series.items.iter().map(|row| (row.subject.clone(), row.metric.as_str(), &row.columns));
+    let gpus = answer
+        .series
+        .items
+        .iter()
+        .chain(&answer.instances.items)
+        .map(|row| (row.subject.clone(), row.metric.as_str(), &row.columns));
     gpus.chain(answer.hosts.items.iter().map(|row| (GpuName::from(&row.subject), row.metric.as_str(), &row.columns)))
 }
 
@@ -259,6 +296,12 @@ struct Chart<'a> {
     name: String,
     lows: &'a [Option<Number>],
     highs: &'a [Option<Number>],
+    /// Where the bars are of these. A long step's maximum is 100% on any GPU that works at all.
+    means: Option<&'a [Option<Number>]>,
+}
+
+fn unit_of(metric: &str) -> &'static str {
+    Metric::from_name(metric).map_or("", |metric| metric.info().unit)
 }
 
 fn extreme(values: &[Option<Number>], pick: fn(f64, f64) -> f64) -> Option<Number> {
@@ -277,6 +320,7 @@ fn step_by_step(answer: &Answer) -> Csv {
         min: Option<Number>,
         mean: Option<Number>,
         max: Option<Number>,
+        unit: &'a str,
     }
     Csv::of(all_series(answer).flat_map(|(gpu, metric, columns)| {
         (0..columns.max.len()).map(move |index| {
@@ -290,6 +334,7 @@ fn step_by_step(answer: &Answer) -> Csv {
                 min: at_step(&columns.min),
                 mean: at_step(&columns.mean),
                 max: at_step(&columns.max),
+                unit: unit_of(metric),
             }
         })
     }))

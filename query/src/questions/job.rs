@@ -10,13 +10,13 @@ use crate::Error;
 use crate::context::Context;
 use crate::envelope::Envelope;
 use crate::jobs::{
-    Bottleneck, Catalogue, Chart, Cpu, Ends, Evidence, Job, JobIds, JobSummary, TimeSpent, Timeline, Use, find,
+    Bottleneck, Catalogue, Chart, Cpu, Ending, Ends, Evidence, Job, JobIds, JobSummary, TimeSpent, Timeline, Use, find,
     findings_of, neighbours,
 };
 use crate::number::Number;
 use crate::period::{Period, Scope, Span, series_of};
 use crate::question::Question;
-use crate::render::{Cell, Table, Text, joined, pairs, sparkline};
+use crate::render::{Cell, Model, Paragraph, Table, Text, joined, pairs, sparkline};
 use crate::rows::{GpuName, Rows, Wording};
 use crate::select::Which;
 
@@ -107,9 +107,11 @@ impl Question for Report {
     const TOOL: &str = "get_job_report";
     const SHORT: &str = "job";
     const TITLE: &str = "How did a job go, and why was it slow?";
-    const DESCRIPTION: &str = "One job's report: its outcome (also out of memory, and who shared its GPUs), where its \
-        time went, its CPU use, its findings, and its bottleneck with advice. Pick this first for how a job went or why \
-        it was slow or died. Without `job` it is the last one; `compare_to` sets two runs side by side.";
+    const DESCRIPTION: &str = "One job's outcome, time, peak memory, CPU use, neighbours, findings, and bottleneck \
+        with advice. Pick this first for how a job went, or why it was slow or died. To find a job use list_jobs; \
+        for the machine's health, diagnose_gpus.";
+    const EXAMPLES: &[(&str, &str)] =
+        &[("", "The last job"), ("63680", "A Slurm job"), ("bs64 --compare-to bs32", "Two runs side by side")];
     const ABOUT_PROCESSES: bool = true;
     const FIRST_WORD: Option<&str> = Some("job");
 
@@ -177,15 +179,16 @@ impl Question for Report {
             bottleneck.advice.cell(),
         );
         let gpus = GpuName::table(&answer.gpus.items, |row| &row.gpu)
-            .left("NAME", |row| &row.gpu.name)
+            .left("NAME", |row| Model(&row.gpu))
             .right("UTIL %", |row| row.mean_utilization_percent)
             .right("PEAK MiB", |row| row.peak_memory_mib)
             .right("OF", |row| row.memory_total_mib)
-            .left("SHARED WITH", |row| joined(row.shared_with.iter().map(|id| Some(id.as_str())), ", "))
-            .if_known();
-        (Text::default().paragraph(verdict).paragraph(figures_text(answer)).paragraph(gpus.or("")))
-            .paragraph(findings_text(&answer.findings.items))
-            .paragraph(answer.comparison.as_ref().map(comparison_text).unwrap_or_default())
+            .prose("SHARED WITH", |row| &row.shared_with)
+            .if_known()
+            .spare(&["NAME"]);
+        let verdict = Paragraph::Prose(Ending(job).tone(), verdict);
+        let text = Text::default().paragraph(verdict).paragraph(figures_text(answer)).paragraph(gpus.or(""));
+        answer.comparison.iter().fold(text.paragraph(findings_text(&answer.findings.items)), with_comparison)
     }
 
     fn shrink(context: &Context, answer: &mut Answer, share: f64) -> bool {
@@ -281,7 +284,7 @@ fn compare(context: &Context, this: &JobSummary, other: &Job, inventory: &[Gpu])
     })
 }
 
-fn figures_text(Answer { job, time, cpu, chart, .. }: &Answer) -> String {
+fn figures_text(Answer { job, time, cpu, chart, .. }: &Answer) -> Paragraph {
     let parts = [
         (time.startup_seconds, "starting"),
         (time.working_seconds, "working"),
@@ -335,7 +338,7 @@ fn findings_text(findings: &[Finding]) -> String {
     lines.concat()
 }
 
-fn comparison_text(comparison: &Comparison) -> String {
+fn with_comparison(text: Text, comparison: &Comparison) -> Text {
     let rows = [
         ("seconds", &comparison.duration_seconds),
         ("utilization %", &comparison.mean_utilization_percent),
@@ -347,5 +350,5 @@ fn comparison_text(comparison: &Comparison) -> String {
         .right("THIS", |(_, change)| change.this)
         .right("OTHER", |(_, change)| change.other)
         .right("CHANGE", |(_, change)| change.change_percent.map(|percent| format!("{:+.1}%", percent.0)));
-    format!("Compared with {}:\n{}", comparison.job_id.cell(), table.or(""))
+    text.paragraph(format!("Compared with {}:", comparison.job_id.cell())).paragraph(table.or(""))
 }

@@ -11,7 +11,7 @@ use crate::Error;
 use crate::context::Context;
 use crate::envelope::Envelope;
 use crate::jobs::{
-    Catalogue, Ends, Job, JobIds, JobSummary, SPARE_LOADS, Sighting, Use, by_log, in_log, note_last_match,
+    Catalogue, Ending, Ends, Job, JobIds, JobSummary, SPARE_LOADS, Sighting, Use, by_log, in_log, note_last_match,
 };
 use crate::period::{Period, Scope, Span};
 use crate::question::Question;
@@ -59,9 +59,11 @@ impl Question for Jobs {
     const TOOL: &str = "list_jobs";
     const SHORT: &str = "jobs";
     const TITLE: &str = "Which jobs ran, and how did they end?";
-    const DESCRIPTION: &str = "The jobs of a window (default: 24h), each with its outcome, GPU-hours, utilization and \
-        peak memory. A job is a `gpulore run`, a Slurm job, a pod, a container, a launcher's ranks or a lone process. \
-        For one job whose name you know, or the last one, call get_job_report directly.";
+    const DESCRIPTION: &str = "The jobs of a window (runs, Slurm jobs, pods, containers or lone processes) with \
+        outcome, GPU-hours, utilization and peak memory. Pick this to find a job. For a known one, or the last, call \
+        get_job_report directly.";
+    const EXAMPLES: &[(&str, &str)] = &[("", "The last day's"), ("--user ada --since 7d", "Ada's week")];
+    const DEFAULT_WINDOW: &str = "24h";
     const ABOUT_PROCESSES: bool = true;
     const CSV: Option<fn(&Answer) -> Csv> = Some(|answer| Csv::of(&answer.jobs.items));
 
@@ -127,19 +129,20 @@ impl Question for Jobs {
 
     fn text(answer: &Envelope<Answer>) -> Text {
         let table = Table::of(&answer.jobs.items)
-            .left("JOB", |job| &job.job_id)
+            .ids("JOB", |job| &job.job_id)
             .hosts(|job| job.host.as_deref())
             .left("USER", |job| &job.user)
             .left("PROGRAM", |job| &job.name)
             .left("GPUS", |job| ranges(&job.gpu_indices))
             .left("STARTED", |job| job.started_at)
             .right("TOOK", JobSummary::duration_text)
-            .left("OUTCOME", JobSummary::outcome_text)
+            .left("OUTCOME", Ending)
             .right("GPU-h", |job| job.gpu_hours)
             .right("UNUSED", |job| job.unused_gpu_hours)
             .if_known()
             .right("UTIL %", |job| job.mean_utilization_percent)
-            .right("PEAK MiB", |job| job.peak_memory_mib);
+            .right("PEAK MiB", |job| job.peak_memory_mib)
+            .spare(&["UNUSED", "GPU-h", "PROGRAM", "PEAK MiB", "STARTED", "GPUS"]);
         answer.span.text().paragraph(table.or("No job was recorded."))
     }
 

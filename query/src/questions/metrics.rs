@@ -71,9 +71,9 @@ impl Question for Metrics {
     const TOOL: &str = "get_gpu_metrics";
     const SHORT: &str = "metrics";
     const TITLE: &str = "Everything about one GPU";
-    const DESCRIPTION: &str = "Every reading of one GPU, now or at a past moment: utilization, memory, temperature, \
-        power, clocks, throttling, ECC, PCIe and NVLink, with the driver version. Needs index or uuid. \
-        For a stretch of time use get_gpu_stats or get_gpu_history.";
+    const DESCRIPTION: &str = "Every reading of one GPU at one moment: clocks, throttling, ECC, PCIe, NVLink, driver \
+        version and more. Needs index or uuid. For all GPUs use list_gpus; for a stretch of time, get_gpu_stats.";
+    const EXAMPLES: &[(&str, &str)] = &[("-i 0", "GPU 0, now"), ("-i 0 --at 03:12", "The same at 03:12")];
 
     type Arguments = At;
     type Answer = Answer;

@@ -21,7 +21,6 @@ pub mod usage;
 
 use std::sync::{LazyLock, OnceLock};
 
-use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use crate::arguments::{self, Arguments};
@@ -29,7 +28,8 @@ use crate::context::Context;
 use crate::envelope::Envelope;
 use crate::error::Error;
 use crate::question::Question;
-use crate::{render, schema};
+use crate::render::{self, Layout};
+use crate::schema;
 
 /// In the order in which they are offered.
 const QUESTIONS: &[fn() -> Entry] = &[
@@ -52,9 +52,6 @@ const QUESTIONS: &[fn() -> Entry] = &[
 
 pub(crate) const COUNT: usize = QUESTIONS.len();
 
-/// The most JSON that an agent is given in one answer.
-const AGENT_ANSWER_BYTES: usize = 40_000;
-
 pub fn registry() -> &'static [Entry] {
     static REGISTRY: LazyLock<Vec<Entry>> = LazyLock::new(|| QUESTIONS.iter().map(|entry| entry()).collect());
     &REGISTRY
@@ -70,6 +67,8 @@ pub struct Entry {
     pub short: &'static str,
     pub title: &'static str,
     pub description: &'static str,
+    /// Its command's arguments, and what they ask.
+    pub examples: &'static [(&'static str, &'static str)],
     pub(crate) about_processes: bool,
     /// The argument that its command also takes as its first word.
     pub first_word: Option<&'static str>,
@@ -80,7 +79,7 @@ pub struct Entry {
     make_input_schema: fn() -> Schema,
     make_output_schema: fn() -> Schema,
     pub(crate) run: fn(&Entry, &Context, &Arguments) -> Result<String, Error>,
-    text: fn(&str) -> Result<String, Error>,
+    text: fn(&str, Layout) -> Result<String, Error>,
     csv: fn(&str) -> Result<String, Error>,
     ids: fn(&str) -> Result<Option<Vec<String>>, Error>,
     exit_status: fn(&str) -> Result<i32, Error>,
@@ -93,23 +92,29 @@ impl Entry {
             short: Q::SHORT,
             title: Q::TITLE,
             description: Q::DESCRIPTION,
+            examples: Q::EXAMPLES,
             about_processes: Q::ABOUT_PROCESSES,
             first_word: Q::FIRST_WORD,
             has_ids: Q::IDS.is_some(),
             has_csv: Q::CSV.is_some(),
             exit_code_help: Q::EXIT_CODE.map(|exit_code| exit_code.help),
             input_schema: OnceLock::new(),
-            make_input_schema: schema::input::<Q::Arguments>,
+            make_input_schema: || schema::with_default_window(schema::input::<Q::Arguments>(), Q::DEFAULT_WINDOW),
             make_output_schema: schema::output::<Envelope<Q::Answer>>,
             run: run::<Q>,
-            text: |json| parse(json).map(|answer| render::framed(Q::text(&answer), &answer)),
+            text: |json, layout| {
+                Envelope::<Q::Answer>::parse(json).map(|answer| render::framed(Q::text(&answer), &answer, layout))
+            },
             csv: |json| {
                 let list = Q::CSV.ok_or_else(|| Error::bad_argument(format!("{} has no list for CSV", Q::SHORT)))?;
-                let answer = parse(json)?;
+                let answer = Envelope::<Q::Answer>::parse(json)?;
                 list(&answer.answer).write(answer.simulated)
             },
-            ids: |json| Q::IDS.map_or(Ok(None), |ids| Ok(ids(&parse(json)?.answer))),
-            exit_status: |json| Q::EXIT_CODE.map_or(Ok(0), |exit_code| Ok((exit_code.status)(&parse(json)?.answer))),
+            ids: |json| Q::IDS.map_or(Ok(None), |ids| Ok(ids(&Envelope::<Q::Answer>::parse(json)?.answer))),
+            exit_status: |json| {
+                Q::EXIT_CODE
+                    .map_or(Ok(0), |exit_code| Ok((exit_code.status)(&Envelope::<Q::Answer>::parse(json)?.answer)))
+            },
         }
     }
 
@@ -122,13 +127,23 @@ impl Entry {
         self.input_schema.get_or_init(self.make_input_schema)
     }
 
+    /// With only the first paragraph of each description, since an agent reads all tools before it starts.
+    pub fn brief_input_schema(&self) -> Map<String, Value> {
+        schema::brief(self.input_schema().clone())
+    }
+
     pub fn output_schema(&self) -> Map<String, Value> {
         (self.make_output_schema)()
     }
 
     /// This question's answer for people, with times in this process's zone.
     pub fn text(&self, json: &str) -> Result<String, Error> {
-        (self.text)(json)
+        self.text_in(json, Layout::default())
+    }
+
+    /// The same, for a terminal.
+    pub fn text_in(&self, json: &str, layout: Layout) -> Result<String, Error> {
+        (self.text)(json, layout)
     }
 
     pub fn has_csv(&self) -> bool {
@@ -159,21 +174,18 @@ impl Entry {
     }
 }
 
-fn parse<A: DeserializeOwned>(json: &str) -> Result<Envelope<A>, Error> {
-    serde_json::from_str(json).map_err(|error| {
-        Error::failed(format!("the answer is not of this version of gpulore ({error}); --json shows it as it is"))
-    })
-}
-
 fn run<Q: Question>(entry: &Entry, context: &Context, given: &Arguments) -> Result<String, Error> {
     let mut answer = Q::answer(context, arguments::decode(entry.input_schema(), given)?)?;
     loop {
         let json = serde_json::to_string(&context.envelope(&answer)).map_err(Error::failed)?;
-        if !context.is_for_an_agent || json.len() <= AGENT_ANSWER_BYTES {
+        if !context.is_for_an_agent || json.len() <= Q::AGENT_BYTES {
             return Ok(json);
         }
-        if !Q::shrink(context, &mut answer, AGENT_ANSWER_BYTES as f64 / json.len() as f64) {
-            return Err(Error::bad_argument("the answer would be over 40 KB; ask for fewer GPUs or metrics"));
+        if !Q::shrink(context, &mut answer, Q::AGENT_BYTES as f64 / json.len() as f64) {
+            let most = Q::AGENT_BYTES / 1000;
+            return Err(Error::bad_argument(format!(
+                "the answer would be over {most} KB; ask for fewer GPUs or metrics"
+            )));
         }
     }
 }

@@ -61,15 +61,22 @@ pub struct Holder {
     pub name: Option<String>,
     pub user: Option<String>,
     pub memory_used_mib: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub script: Option<String>,
 }
 
 impl Question for Peak {
     const TOOL: &str = "get_peak_utilization";
     const SHORT: &str = "peak";
     const TITLE: &str = "How high did it go, when, and who was running?";
-    const DESCRIPTION: &str = "Each GPU's highest utilization and memory use in a window, when they happened, and \
-        the processes that ran then, even if they have exited. Pick this after an out-of-memory error, or to learn \
-        whether a job fits. For the peak of another metric use get_gpu_stats.";
+    const DESCRIPTION: &str = "Each GPU's highest utilization and memory in a window, when, and who ran then. Pick \
+        this after an out-of-memory error of unknown cause. For one job's own peak use get_job_report; for other \
+        metrics, get_gpu_stats.";
+    const EXAMPLES: &[(&str, &str)] = &[
+        ("--since 24h", "The last day's peaks"),
+        ("-i 0,1 --start 2am --window 2h", "Two GPUs last night"),
+        ("--job last", "During the last job"),
+    ];
     const CSV: Option<fn(&Answer) -> Csv> = Some(|answer| Csv::of(&answer.gpus.items));
 
     type Arguments = Scope;
@@ -110,14 +117,16 @@ impl Question for Peak {
             .left("AT", |row| row.peak_at)
             .right("MEAN %", |row| row.mean_percent)
             .right("OBSERVED", |row| Share(row.coverage))
-            .left("RUNNING THEN", |row| first_of(&row.processes_at_peak))
-            .if_known();
+            .prose("RUNNING THEN", |row| row.processes_at_peak.iter().map(Holder::who))
+            .if_known()
+            .spare(&["OBSERVED", "MEAN %"]);
         let memory = table()
             .right("PEAK MiB", |row| row.peak_memory_used_mib)
             .left("AT", |row| row.peak_memory_at)
             .right("TOTAL MiB", |row| row.memory_total_mib)
-            .left("HELD BY", |row| first_of(&row.processes_at_peak_memory))
-            .if_known();
+            .prose("HELD BY", |row| row.processes_at_peak_memory.iter().map(Holder::with_memory))
+            .if_known()
+            .spare(&["TOTAL MiB"]);
         answer.span.text().paragraph(answer.totals.table()).paragraph(utilization.or(NO_GPUS)).paragraph(memory.or(""))
     }
 
@@ -170,14 +179,19 @@ fn largest<'a>(gpu: &Gpu, samples: impl Iterator<Item = &'a ProcessSample>) -> V
         name: process.name.clone(),
         user: process.user.clone(),
         memory_used_mib: *memory_mib,
+        script: process.script.clone(),
     };
     distinct.take(PROCESSES_SHOWN).map(holder).collect()
 }
 
-/// `python (4001, ada) +2`.
-fn first_of(holders: &[Holder]) -> Option<String> {
-    let (first, rest) = holders.split_first()?;
-    let user = first.user.as_ref().map(|user| format!(", {user}")).unwrap_or_default();
-    let more = if rest.is_empty() { String::new() } else { format!(" +{}", rest.len()) };
-    Some(format!("{} ({}{user}){more}", first.name.cell(), first.pid))
+impl Holder {
+    /// `train.py (4001, ada)`.
+    fn who(&self) -> String {
+        let user = self.user.as_ref().map(|user| format!(", {user}")).unwrap_or_default();
+        format!("{} ({}{user})", self.script.as_ref().or(self.name.as_ref()).cell(), self.pid)
+    }
+
+    fn with_memory(&self) -> String {
+        self.who() + &self.memory_used_mib.map(|mib| format!(" {mib} MiB")).unwrap_or_default()
+    }
 }

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use gpulore_model::time::{MINUTE_MS, SECOND_MS};
 use gpulore_model::{
-    Metric, Page, PresentQuery, ProcessFilter, ProcessOrder, ProcessQuery, ProcessRecord, ProcessState, Steps,
-    Timestamp, Vitals, Window,
+    Label, Matching, Metric, Page, PresentQuery, ProcessFilter, ProcessOrder, ProcessQuery, ProcessRecord,
+    ProcessState, Steps, Timestamp, Vitals, Window,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -17,9 +17,9 @@ use crate::latest_lists::LatestLists;
 use crate::number::Number;
 use crate::period::{Period, Scope, Span};
 use crate::question::Question;
-use crate::render::{Csv, Text, sparkline};
+use crate::render::{Bars, Cell, Csv, Text};
 use crate::rows::{ProcessName, Rows, Wording, row_limit};
-use crate::series::{Grid, MAX_POINTS, column, mean_points};
+use crate::series::{AGENT_SERIES_BYTES, Grid, MAX_POINTS, column, mean_points};
 use crate::{Error, trend};
 
 /// Every framework allocates as it starts, which is no growth.
@@ -39,11 +39,11 @@ pub(crate) struct Arguments {
     scope: Scope,
     #[serde(flatten)]
     filter: ProcessFilter,
-    /// What comes first: the highest `peak` of memory (the default), or the fastest `growth`.
+    /// Default: the highest `peak` first.
     sort: Option<Sort>,
     /// How many processes. Default: 10.
     limit: Option<u32>,
-    /// About how many steps in each series. Default: 30.
+    /// Steps in a series. Default: 30.
     #[schemars(range(max = MAX_POINTS))]
     points: Option<u32>,
 }
@@ -95,9 +95,15 @@ impl Question for ProcessHistory {
     const TOOL: &str = "get_process_history";
     const SHORT: &str = "process-history";
     const TITLE: &str = "How much memory did each process hold, exited ones included?";
-    const DESCRIPTION: &str = "Each process's GPU memory over a window, exited processes included: its peak, mean, \
-        growth per hour and a short series, with its user, pod and Slurm job. Pick this to learn how much a job \
-        needed, or sort by growth to find a leak.";
+    const DESCRIPTION: &str = "Each process's GPU memory over a window, exited ones included: peak, growth per hour \
+        and a short series. Sort by growth to find a leak. For whole jobs use list_jobs; for one moment, \
+        get_gpu_processes.";
+    const EXAMPLES: &[(&str, &str)] = &[
+        ("--since 24h", "The day's largest"),
+        ("--sort growth", "What may be leaking"),
+        ("--user ada --name train", "Ada's training runs"),
+    ];
+    const AGENT_BYTES: usize = AGENT_SERIES_BYTES;
     const ABOUT_PROCESSES: bool = true;
     const CSV: Option<fn(&Answer) -> Csv> = Some(|answer| Csv::of(&answer.processes.items));
 
@@ -110,7 +116,12 @@ impl Question for ProcessHistory {
         period.note_unread_lists(context)?;
         let mig_uuid = period.gpus.iter().find(|gpu| gpu.is_mig()).and_then(|gpu| gpu.info.uuid.clone());
         let of_the_job = period.job.as_ref().map(Job::filter).unwrap_or_default();
-        let filter = ProcessFilter { mig_uuid, pid: filter.pid.or(of_the_job.pid), label: of_the_job.label, ..filter };
+        let filter = as_printed(ProcessFilter {
+            mig_uuid,
+            pid: filter.pid.or(of_the_job.pid),
+            label: of_the_job.label,
+            ..filter
+        });
         let query = ProcessQuery {
             gpus: period.physical_ids(),
             window: period.window,
@@ -180,12 +191,10 @@ impl Question for ProcessHistory {
             .if_known()
             .right("PEAK MiB", |row| row.peak_memory_mib)
             .right("MiB/h", |row| row.growth_mib_per_hour)
-            .left(
-                "LAST SEEN",
-                |row| if row.running == Some(true) { "running".into() } else { row.last_seen.to_local() },
-            )
-            .left("MEMORY", |row| sparkline(&row.memory_mib, row.peak_memory_mib.map_or(0.0, |peak| peak.0)));
-        answer.span.text().paragraph(table.or("No process was recorded.")).paragraph(answer.grid.legend(rows))
+            .left("LAST SEEN", LastSeen)
+            .bars("MEMORY", |row| Bars::of_maxima(&row.memory_mib, row.peak_memory_mib.map_or(0.0, |peak| peak.0)))
+            .spare(&["LAST SEEN", "WORKLOAD", "MEMORY"]);
+        answer.span.text().paragraph(table.or("No process was recorded.")).paragraph(answer.grid.legend(rows, "maxima"))
     }
 
     fn shrink(context: &Context, answer: &mut Answer, share: f64) -> bool {
@@ -197,6 +206,46 @@ impl Question for ProcessHistory {
         }
         true
     }
+}
+
+struct LastSeen<'a>(&'a Row);
+
+impl Cell for LastSeen<'_> {
+    fn cell(&self) -> String {
+        if self.0.running == Some(true) { "running".into() } else { self.0.last_seen.cell() }
+    }
+
+    fn brief(&self) -> String {
+        if self.0.running == Some(true) { self.cell() } else { self.0.last_seen.brief() }
+    }
+}
+
+/// Takes a pod, a Slurm job or a program as gpulore prints it: `pod search/embedder-0`, `slurm:63680`, `python tr…`.
+fn as_printed(mut filter: ProcessFilter) -> ProcessFilter {
+    let without = |prefixes: [&str; 2], text: String| {
+        prefixes.iter().find_map(|prefix| text.strip_prefix(prefix)).unwrap_or(&text).to_owned()
+    };
+    filter.slurm_job = filter.slurm_job.map(|job| without(["job ", "slurm:"], job));
+    if filter.label.is_none() {
+        let task = filter.slurm_job.take_if(|job| job.contains('_'));
+        filter.label = task.map(|task| (Label::SlurmArrayTask, Matching::Whole, task));
+    }
+    // An interpreter and its script are printed as one, and stored apart.
+    let script = |name: &str| {
+        name.split_once(' ').filter(|(_, script)| script.contains(['.', '…'])).map(|pair| pair.1.to_owned())
+    };
+    filter.name = filter.name.map(|name| script(&name).unwrap_or(name).trim_end_matches('…').into());
+    if let Some(pod) = filter.pod.take().map(|pod| without(["pod ", "pod:"], pod)) {
+        let (namespace, name) =
+            pod.split_once('/').map_or((None, pod.as_str()), |(namespace, name)| (Some(namespace), name));
+        match name.strip_suffix('…').filter(|_| filter.label.is_none()) {
+            Some(start) => filter.label = Some((Label::Pod, Matching::Prefix, start.into())),
+            None => filter.pod = Some(name.into()),
+        }
+        filter.label =
+            filter.label.or(namespace.map(|namespace| (Label::Namespace, Matching::Whole, namespace.into())));
+    }
+    filter
 }
 
 type Growing = Page<(ProcessRecord, Option<f64>)>;

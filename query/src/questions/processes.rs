@@ -47,8 +47,9 @@ impl Question for Processes {
     const TOOL: &str = "get_gpu_processes";
     const SHORT: &str = "processes";
     const TITLE: &str = "Who is on the GPUs?";
-    const DESCRIPTION: &str = "The processes on the GPUs, with their memory, user, script, container, pod and Slurm \
-        job. Give `at` to learn who held the memory at a past moment. For a stretch of time use get_process_history.";
+    const DESCRIPTION: &str = "The processes on the GPUs at one moment, with memory, user, script and job. Give `at` \
+        for who held the memory then. For a stretch of time use get_process_history.";
+    const EXAMPLES: &[(&str, &str)] = &[("", "Who is there now"), ("-i 3 --at 03:12", "Who held GPU 3's memory then")];
     const ABOUT_PROCESSES: bool = true;
     const CSV: Option<fn(&Answer) -> Csv> = Some(|answer| Csv::of(&answer.processes.items));
 
@@ -109,7 +110,8 @@ impl Question for Processes {
             .left("STATE", |row| row.state.map(word))
             .if_known()
             .left("WORKLOAD", |row| row.process.workload())
-            .if_known();
+            .if_known()
+            .spare(&["TYPE", "STATE", "SM %"]);
         let when_empty = if answer.complete { "No processes." } else { "No process is known." };
         answer.sampled.text().paragraph(table.or(when_empty))
     }

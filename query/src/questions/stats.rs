@@ -30,7 +30,7 @@ pub(crate) struct Stats;
 pub(crate) struct Arguments {
     #[serde(flatten)]
     scope: Scope,
-    /// Default: utilization, memory used, power and temperature.
+    /// Default: util, mem, power and temp.
     metrics: Option<Vec<Metric>>,
 }
 
@@ -42,6 +42,9 @@ pub struct Answer {
     #[serde(flatten)]
     pub totals: Totals,
     pub gpus: Rows<Row>,
+    /// Of the GPUs in MIG mode, with `sm_active_percent` in place of utilization.
+    #[serde(default, skip_serializing_if = "Rows::is_empty")]
+    pub instances: Rows<Row>,
     /// Only where a host's metric was asked for.
     #[serde(default, skip_serializing_if = "Rows::is_empty")]
     pub hosts: Rows<Row<HostName>>,
@@ -60,10 +63,13 @@ impl Question for Stats {
     const TOOL: &str = "get_gpu_stats";
     const SHORT: &str = "stats";
     const TITLE: &str = "Aggregates and the trend of any metric";
-    const DESCRIPTION: &str = "Minimum, maximum, mean, percentiles and trend of any metric over a window, beside the \
-        mean of the window before; for a counter, its increase; for a mask, the seconds under each flag. \
-        Pick this for how high, how typical, or whether it \
-        is rising. For the shape over time use get_gpu_history.";
+    const DESCRIPTION: &str = "Min, max, mean, percentiles and trend of any metric over a window; a counter's \
+        increase; a mask's seconds per flag. Pick this for how high, how typical or whether rising. For when it \
+        changed use get_gpu_history.";
+    const EXAMPLES: &[(&str, &str)] = &[
+        ("--since 2h", "Utilization, memory, power and heat"),
+        ("-i 0 --metrics temp --since 7d", "Is GPU 0 getting hotter?"),
+    ];
     const CSV: Option<fn(&Answer) -> Csv> = Some(|answer| Csv::of(lines(answer)));
 
     type Arguments = Arguments;
@@ -71,25 +77,28 @@ impl Question for Stats {
 
     fn answer(context: &Context, Arguments { scope, metrics }: Arguments) -> Result<Answer, Error> {
         let metrics = metrics.unwrap_or(DEFAULT_METRICS.into());
-        let Selection { period, totals, gpus, hosts } =
+        let Selection { period, totals, gpus, instances, hosts } =
             Selection::observe(context, &scope, &metrics, Detail::Percentiles)?;
         let has_samples = |found: &[Aggregate]| found.iter().map(|found| found.samples > 0).collect::<Vec<_>>();
         let of_gpus = energy::aggregates(context, &period, &gpus.metrics, Detail::Percentiles)?;
         period.note_absent_metrics(context, &gpus.metrics, &has_samples(&of_gpus));
         let of_hosts = context.querier()?.aggregates(&hosts.series, period.window, Detail::Percentiles)?;
         hosts.note_absent_metrics(context, &has_samples(&of_hosts));
+        let of_instances = context.querier()?.aggregates(&instances.series, period.window, Detail::Percentiles)?;
+        let instance_wording = Wording { field: "MIG instances", ..Wording::gpus("highest in the first metric") };
         let host_wording = Wording { field: "hosts", kept: "first", remedy: "give host to see others" };
         Ok(Answer {
             span: period.span(),
             totals,
             gpus: rows(context, &period, gpus, &of_gpus, Wording::gpus("highest in the first metric"))?,
+            instances: rows(context, &period, instances, &of_instances, instance_wording)?,
             hosts: rows(context, &period, hosts, &of_hosts, host_wording)?,
         })
     }
 
     fn text(answer: &Envelope<Answer>) -> Text {
         let lines = lines(answer);
-        let mut table = GpuName::table(&lines, |line| &line.gpu).left("METRIC", |line| line.metric);
+        let mut table = GpuName::table(&lines, |line| &line.gpu).ids("METRIC", |line| line.metric);
         for (heading, figure) in GAUGE_COLUMNS {
             table = table.right(heading, |line| line.figures.gauge.as_ref().and_then(figure)).if_known();
         }
@@ -101,8 +110,9 @@ impl Question for Stats {
             .right("OBSERVED", |line| Share(line.figures.coverage))
             .left("TREND", |line| line.figures.gauge.as_ref().map(|gauge| &gauge.trend))
             .if_known()
-            .left("FLAGS", |line| line.figures.seconds_by_flag.as_ref().map(flags))
-            .if_known();
+            .prose("FLAGS", |line| line.figures.seconds_by_flag.as_ref().map(flags))
+            .if_known()
+            .spare(&["P99", "MEAN BEFORE", "P50", "RESETS", "OBSERVED", "MIN", "P95", "TREND"]);
         answer.span.text().paragraph(answer.totals.table()).paragraph(table.or(NO_GPUS))
     }
 
@@ -116,6 +126,8 @@ impl Question for Stats {
         };
         if answer.hosts.items.len() > answer.gpus.items.len() {
             answer.hosts.shrink(context, share, |_| 0.0)
+        } else if answer.instances.items.len() > answer.gpus.items.len() {
+            answer.instances.shrink(context, share, highest)
         } else {
             answer.gpus.shrink(context, share, highest)
         }
@@ -160,7 +172,7 @@ struct Line<'a> {
 }
 
 fn lines(answer: &Answer) -> Vec<Line<'_>> {
-    let gpus = answer.gpus.items.iter().map(|row| (row.subject.clone(), &row.metrics));
+    let gpus = answer.gpus.items.iter().chain(&answer.instances.items).map(|row| (row.subject.clone(), &row.metrics));
     let hosts = answer.hosts.items.iter().map(|row| (GpuName::from(&row.subject), &row.metrics));
     let lines = gpus.chain(hosts).flat_map(|(gpu, metrics)| {
         metrics.iter().map(move |(metric, figures)| Line { gpu: gpu.clone(), metric, figures })

@@ -59,9 +59,10 @@ impl Question for Status {
     const TOOL: &str = "get_collector_status";
     const SHORT: &str = "status";
     const TITLE: &str = "What is being recorded, since when, and what is not?";
-    const DESCRIPTION: &str = "The state of the recorder itself: whether it is collecting, how far back its history \
-        goes, the health of each source, and the names and meanings of all metrics. Pick this when another answer is \
-        empty or incomplete.";
+    const DESCRIPTION: &str = "The recorder itself: whether it collects, how far back history goes, each source's \
+        health, and what each metric means. Pick this when an answer is empty or incomplete. For the GPUs' health \
+        use diagnose_gpus.";
+    const EXAMPLES: &[(&str, &str)] = &[("", "Is it recording, and since when?")];
     const CSV: Option<fn(&Answer) -> Csv> = Some(|answer| Csv::of(&answer.sources.items));
 
     type Arguments = Arguments;
@@ -138,7 +139,7 @@ impl Question for Status {
         let sources = Table::of(&answer.sources.items)
             .left("SOURCE", |source| &source.name)
             .left("OK", |source| source.ok)
-            .left("DETAIL", |source| &source.detail);
+            .prose("DETAIL", |source| [&source.detail]);
         Text::default().paragraph(pairs(facts.into_iter().chain(figures))).paragraph(sources.or(""))
     }
 

@@ -45,8 +45,9 @@ impl Question for Summary {
     const TOOL: &str = "gpu_summary";
     const SHORT: &str = "summary";
     const TITLE: &str = "Totals over all GPUs";
-    const DESCRIPTION: &str = "Mean utilization, total memory and power, and the highest temperature over all GPUs, \
-        now or at a past moment. The smallest answer to how busy a machine or a fleet is.";
+    const DESCRIPTION: &str = "Mean utilization, total memory and power, and top temperature at one moment. The \
+        smallest answer to how busy a machine or fleet is; list_gpus has each GPU.";
+    const EXAMPLES: &[(&str, &str)] = &[("", "How busy the machine is"), ("--at 'yesterday 22:00'", "How busy it was")];
 
     type Arguments = At;
     type Answer = Answer;

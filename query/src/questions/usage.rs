@@ -22,6 +22,9 @@ type Amounts = gpulore_model::Usage;
 
 const OTHER: &str = "other";
 
+/// A GPU's key is its UUID, which its index stands in for.
+const SPARE: [&str; 6] = ["KEY", "IDLE GPU-h", "kWh", "ALLOCATED GPU-h", "UNUSED COST", "BUSY GPU-h"];
+
 pub(crate) struct Usage;
 
 #[derive(Deserialize, JsonSchema)]
@@ -161,7 +164,11 @@ impl Question for Usage {
     const SHORT: &str = "usage";
     const TITLE: &str = "Who used how many GPU-hours and kWh?";
     const DESCRIPTION: &str = "GPU-hours allocated, held, busy and unused, with kWh and cost, by GPU, owner, job or \
-        day. Groups add up to the total. Pick this for accounting, or sort by unused to learn who wasted GPUs.";
+        day. Pick this for accounting, or sort by unused for who wasted GPUs. For how each job ended use list_jobs.";
+    const EXAMPLES: &[(&str, &str)] = &[
+        ("--group-by user --since 7d", "Who used the week"),
+        ("--group-by job --sort unused", "Which jobs left GPUs idle"),
+    ];
     const CSV: Option<fn(&Answer) -> Csv> = Some(|answer| {
         let csv = Csv::of(&answer.groups);
         if answer.then_by.is_some() { csv } else { csv.without("then_key") }
@@ -219,12 +226,15 @@ impl Question for Usage {
             Group { key: Some("TOTAL".into()), then_key: None, gpu: None, pid: None, figures: answer.total.clone() };
         let rows: Vec<&Group> = answer.groups.iter().chain([&total]).collect();
         let name = |key: &Option<String>| key.clone().unwrap_or("(nobody)".into());
+        // `TOTAL` and `other` must stay in view where the keys are left out.
+        let label =
+            |group: &Group| group.key.clone().filter(|_| answer.group_by == Grouping::Gpu && group.gpu.is_none());
         let money = |cost: Option<Option<Number>>| cost.flatten().map(|cost| format!("{:.2}", cost.0));
         let table = Table::of(&rows)
             .hosts(|group| group.gpu.as_ref()?.host.as_deref())
-            .left("GPU", |group| group.gpu.as_ref().and_then(GpuName::short))
+            .left("GPU", |group| group.gpu.as_ref().map_or(label(group), GpuName::short))
             .if_known()
-            .left("KEY", |group| name(&group.key))
+            .ids("KEY", |group| label(group).is_none().then(|| name(&group.key)))
             .left("THEN", |group| group.then_key.as_ref().map(name))
             .if_known()
             .right("ALLOCATED GPU-h", |group| group.figures.allocated_gpu_hours)
@@ -238,7 +248,8 @@ impl Question for Usage {
             .right("COST", |group| money(group.figures.cost))
             .if_known()
             .right("UNUSED COST", |group| money(group.figures.unused_cost))
-            .if_known();
+            .if_known()
+            .spare(if answer.group_by == Grouping::Gpu { &SPARE } else { &SPARE[1..] });
         answer.span.text().paragraph(table.or(""))
     }
 

@@ -4,23 +4,49 @@ use gpulore_model::exported::word;
 use gpulore_model::text::inert;
 use gpulore_model::{Action, EventKind, FindingKind, GpuStatus, Severity, Timestamp};
 
+use super::layout::Tone;
 use crate::number::Number;
 
 pub(crate) const UNKNOWN: &str = "-";
 
 pub(crate) trait Cell {
     fn cell(&self) -> String;
+
+    /// For a terminal that is short of room.
+    fn brief(&self) -> String {
+        self.cell()
+    }
+
+    fn tone(&self) -> Tone {
+        Tone::Plain
+    }
 }
 
 impl<T: Cell + ?Sized> Cell for &T {
     fn cell(&self) -> String {
         (**self).cell()
     }
+
+    fn brief(&self) -> String {
+        (**self).brief()
+    }
+
+    fn tone(&self) -> Tone {
+        (**self).tone()
+    }
 }
 
 impl<T: Cell> Cell for Option<T> {
     fn cell(&self) -> String {
         self.as_ref().map_or(UNKNOWN.into(), Cell::cell)
+    }
+
+    fn brief(&self) -> String {
+        self.as_ref().map_or(UNKNOWN.into(), Cell::brief)
+    }
+
+    fn tone(&self) -> Tone {
+        self.as_ref().map_or(Tone::Plain, Cell::tone)
     }
 }
 
@@ -46,6 +72,52 @@ impl Cell for Timestamp {
     fn cell(&self) -> String {
         self.to_local()
     }
+
+    /// Without the year, which the heading has.
+    fn brief(&self) -> String {
+        self.to_local().split_once('-').unwrap_or_default().1.into()
+    }
+}
+
+impl Cell for Severity {
+    fn cell(&self) -> String {
+        word(self)
+    }
+
+    fn tone(&self) -> Tone {
+        match self {
+            Self::Info => Tone::Plain,
+            Self::Warning => Tone::Warning,
+            Self::Critical => Tone::Bad,
+        }
+    }
+}
+
+impl Cell for GpuStatus {
+    fn cell(&self) -> String {
+        word(self)
+    }
+
+    fn tone(&self) -> Tone {
+        match self {
+            Self::Ok => Tone::Good,
+            Self::Stale | Self::Lost | Self::Missing => Tone::Bad,
+            _ => Tone::Aside,
+        }
+    }
+}
+
+/// A GPU's name.
+pub(crate) struct Model<'a>(pub &'a crate::rows::GpuName);
+
+impl Cell for Model<'_> {
+    fn cell(&self) -> String {
+        self.0.name.cell()
+    }
+
+    fn brief(&self) -> String {
+        self.0.model().cell()
+    }
 }
 
 macro_rules! shown_as_in_json {
@@ -58,7 +130,7 @@ macro_rules! shown_as_in_json {
     };
 }
 
-shown_as_in_json!(u8, u32, u64, usize, i64, Action, EventKind, FindingKind, GpuStatus, Severity);
+shown_as_in_json!(u8, u32, u64, usize, i64, Action, EventKind, FindingKind);
 
 /// With as many decimals as a glance needs.
 impl Cell for Number {
@@ -112,27 +184,9 @@ pub(crate) fn ranges(numbers: &[u32]) -> Option<String> {
     Some(runs.collect::<Vec<_>>().join(",")).filter(|text| !text.is_empty())
 }
 
-/// Bars from 0 to `top`, with a dot for a step that has no sample. Past 72 steps, a bar is the highest of several.
-pub(crate) fn sparkline(values: &[Option<Number>], top: f64) -> String {
-    const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
-    const MAX_WIDTH: usize = 72;
-    let bar = |steps: &[Option<Number>]| {
-        let level = |value: f64| (value / top.max(f64::MIN_POSITIVE) * 7.0).round() as usize;
-        steps.iter().flatten().map(|number| number.0).reduce(f64::max).map_or('·', |value| BARS[level(value).min(7)])
-    };
-    values.chunks(values.len().div_ceil(MAX_WIDTH).max(1)).map(bar).collect()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_sparkline_shows_gaps_and_keeps_a_spike() {
-        assert_eq!(sparkline(&[Some(0.0), Some(50.0), None, Some(100.0)].map(|step| step.map(Number)), 100.0), "▁▅·█");
-        let spike: Vec<_> = (0..2000).map(|step| Some(Number(if step == 777 { 100.0 } else { 0.0 }))).collect();
-        assert_eq!(sparkline(&spike, 100.0).matches('█').count(), 1);
-    }
 
     #[test]
     fn coverage_just_short_of_all_is_not_shown_as_all() {

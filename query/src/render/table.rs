@@ -1,24 +1,19 @@
-//! Aligned columns.
+//! A table, built column by column from an answer's rows.
 
-use comfy_table::{CellAlignment, presets};
-
+use super::Paragraph;
+use super::bars::Bars;
 use super::cell::{Cell, UNKNOWN};
+use super::columns::{Column, Columns, Content, Kind};
 
-/// Built column by column from an answer's rows.
 pub(crate) struct Table<'a, R> {
     rows: &'a [R],
     columns: Vec<Column>,
-}
-
-struct Column {
-    heading: &'static str,
-    alignment: CellAlignment,
-    cells: Vec<String>,
+    spare: &'static [&'static str],
 }
 
 impl<'a, R> Table<'a, R> {
     pub fn of(rows: &'a [R]) -> Self {
-        Self { rows, columns: Vec::new() }
+        Self { rows, columns: Vec::new(), spare: &[] }
     }
 
     /// A column of hosts, if the rows have several.
@@ -28,47 +23,60 @@ impl<'a, R> Table<'a, R> {
         if has_several { self.left("HOST", &host) } else { self }
     }
 
+    /// Names, which a narrow terminal may cut short.
     pub fn left<C: Cell>(self, heading: &'static str, cell: impl Fn(&'a R) -> C) -> Self {
-        self.add(heading, CellAlignment::Left, cell)
+        self.add(heading, Kind::Name, |row| Content::of(&cell(row)))
+    }
+
+    /// What is typed into another command, and so is cut only as a last resort.
+    pub fn ids<C: Cell>(self, heading: &'static str, cell: impl Fn(&'a R) -> C) -> Self {
+        self.add(heading, Kind::Id, |row| Content::of(&cell(row)))
     }
 
     pub fn right<C: Cell>(self, heading: &'static str, cell: impl Fn(&'a R) -> C) -> Self {
-        self.add(heading, CellAlignment::Right, cell)
+        self.add(heading, Kind::Figure, |row| Content::of(&cell(row)))
+    }
+
+    /// Sentences, or items of a list. A narrow terminal gives them several lines, and cuts nothing.
+    pub fn prose<I: IntoIterator<Item: Cell>>(self, heading: &'static str, items: impl Fn(&'a R) -> I) -> Self {
+        self.add(heading, Kind::Prose, |row| {
+            let items: Vec<String> = items(row).into_iter().map(|item| item.cell()).collect();
+            if items.is_empty() { Content::of(UNKNOWN) } else { Content::Items(items) }
+        })
+    }
+
+    pub fn bars(self, heading: &'static str, bars: impl Fn(&'a R) -> Bars) -> Self {
+        self.add(heading, Kind::Bars, |row| Content::Bars(bars(row)))
     }
 
     /// Drops the last column if nothing in it is known.
     pub fn if_known(mut self) -> Self {
-        self.columns.pop_if(|column| column.cells.iter().all(|cell| cell == UNKNOWN));
+        let is_unknown = |cell: &Content| matches!(cell, Content::Text { whole, .. } if whole == UNKNOWN);
+        self.columns.pop_if(|column| column.cells.iter().all(is_unknown));
         self
     }
 
-    fn add<C: Cell>(mut self, heading: &'static str, alignment: CellAlignment, cell: impl Fn(&'a R) -> C) -> Self {
-        self.columns.push(Column { heading, alignment, cells: self.rows.iter().map(|row| cell(row).cell()).collect() });
+    /// The columns that a narrow terminal can do without, the least useful first.
+    pub fn spare(self, headings: &'static [&'static str]) -> Self {
+        Self { spare: headings, ..self }
+    }
+
+    fn add(mut self, heading: &'static str, kind: Kind, cell: impl Fn(&'a R) -> Content) -> Self {
+        self.columns.push(Column { heading, kind, cells: self.rows.iter().map(cell).collect() });
         self
     }
 
     /// The table, or `when_empty` if it has no rows.
-    pub fn or(self, when_empty: &str) -> String {
+    pub fn or(self, when_empty: &str) -> Paragraph {
         if self.rows.is_empty() {
-            return when_empty.into();
+            return when_empty.to_owned().into();
         }
-        let headings = self.columns.iter().map(|column| column.heading.to_owned()).collect();
-        let rows =
-            (0..self.rows.len()).map(|row| self.columns.iter().map(|column| column.cells[row].clone()).collect());
-        aligned(std::iter::once(headings).chain(rows), self.columns.iter().map(|column| column.alignment))
+        Paragraph::Table(Columns { columns: self.columns, spare: self.spare })
     }
 }
 
 /// A name and a value a line.
-pub(crate) fn pairs<'a>(pairs: impl IntoIterator<Item = (&'a str, String)>) -> String {
-    aligned(pairs.into_iter().map(|(name, value)| vec![name.cell(), value]), [CellAlignment::Left; 2].into_iter())
-}
-
-fn aligned(rows: impl Iterator<Item = Vec<String>>, alignments: impl Iterator<Item = CellAlignment>) -> String {
-    let mut table = comfy_table::Table::new();
-    table.load_style(presets::NOTHING).add_rows(rows);
-    for (column, alignment) in table.column_iter_mut().zip(alignments) {
-        column.set_padding((0, 2)).set_cell_alignment(alignment);
-    }
-    table.trim_fmt()
+pub(crate) fn pairs<'a>(pairs: impl IntoIterator<Item = (&'a str, String)>) -> Paragraph {
+    let pairs: Vec<_> = pairs.into_iter().collect();
+    Table::of(&pairs).ids("", |(name, _)| *name).prose("", |(_, value)| [value]).or("")
 }

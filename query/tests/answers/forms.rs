@@ -73,8 +73,19 @@ fn csv_has_the_same_columns_with_and_without_rows_and_no_formula() {
     let steps =
         shown(&node, "history", json!({"window": "all", "step": "1h", "metrics": "power_draw_watts"}), Entry::csv);
     let lines: Vec<&str> = steps.lines().collect();
-    assert!(lines.len() == 3 && lines[0].ends_with(",min,mean,max"), "{steps}");
-    assert!(lines[2].starts_with("2026-03-01T01:00:00Z,node,0,") && lines[2].ends_with(",70,70,70"), "{steps}");
+    assert!(lines.len() == 3 && lines[0].ends_with(",min,mean,max,unit"), "{steps}");
+    assert!(lines[2].starts_with("2026-03-01T01:00:00Z,node,0,") && lines[2].ends_with(",70,70,70,watts"), "{steps}");
+}
+
+#[test]
+fn bars_show_that_utilization_halved_and_that_memory_peaked() {
+    let is_late = |second| second >= HOUR && second % 20 == 0;
+    let node = one_gpu(|second| {
+        crate::h100(if is_late(second) { 0.0 } else { 100.0 }, 70.0, if second == 600 { 8e4 } else { 0.0 })
+    });
+    let text =
+        shown(&node.load(), "history", json!({"window": "all", "step": "30m", "metrics": "util,mem"}), Entry::text);
+    assert!(text.contains("██▅▅\n") && text.contains("█▁▁▁\n"), "{text}");
 }
 
 #[test]

@@ -38,7 +38,7 @@ fn a_counter_has_an_increase_through_its_reset() {
     let node = one_gpu(|second| free().with(Energy, (second % HOUR + 5) as f64)).load();
     let found =
         &node.ask("stats", json!({"metrics": "energy_joules", "window": "2h"}))["gpus"][0]["metrics"]["energy_joules"];
-    assert_eq!(*found, json!({"samples": 720, "coverage": 1, "increase": 2 * 3590 + 5, "resets": 1}));
+    assert_eq!(*found, json!({"samples": 720, "coverage": 1, "increase": 2 * 3590 + 5, "resets": 1, "unit": "joules"}));
 }
 
 #[test]
@@ -117,7 +117,8 @@ fn an_agents_answer_is_bounded_and_keeps_what_matters_most() {
         arguments["window"] = "all".into();
         let [whole, cut] =
             [Transport::Http, Transport::McpStdio].map(|transport| node.call(question, &arguments, transport).unwrap());
-        assert!(whole.len() > 40_000 && cut.len() <= 40_000, "{question}: {} and {}", whole.len(), cut.len());
+        let most = if question.ends_with("history") { 20_000 } else { 40_000 };
+        assert!(whole.len() > 40_000 && cut.len() <= most, "{question}: {} and {}", whole.len(), cut.len());
         let cut: Value = serde_json::from_str(&cut).unwrap();
         assert!(cut["truncated"] == true && cut["notes"] != json!([]), "{question}");
         cut
