@@ -1,9 +1,10 @@
 //! gpulore's questions as MCP tools, over stdio and streamable HTTP.
 //!
-//! `tools` turns the registry into tools, and rmcp speaks the protocol. `stdio` and `http` are the two transports.
+//! `tools` turns the registry into tools, `prompts` leads through them, and rmcp speaks the protocol. `stdio` and `http` are the two transports.
 
 mod http;
 mod message;
+mod prompts;
 mod stdio;
 mod tools;
 

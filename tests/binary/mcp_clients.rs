@@ -31,6 +31,30 @@ fn loose_arguments_are_understood_and_both_halves_of_a_result_agree() {
 }
 
 #[test]
+fn a_prompt_leads_only_through_tools_that_are_offered() {
+    let node = Node::new("");
+    let names =
+        |agent: &mut Agent| crate::rig::column(&agent.request("prompts/list", json!({}))["result"]["prompts"], "name");
+    let get = |agent: &mut Agent, name: &str, arguments: Value| {
+        agent.request("prompts/get", json!({"name": name, "arguments": arguments}))
+    };
+    let text = |reply: Value| reply["result"]["messages"][0]["content"]["text"].as_str().unwrap().to_owned();
+
+    let mut agent = node.agent(&[]);
+    assert_eq!(names(&mut agent), json!(["post_mortem", "right_size_job", "find_waste"]));
+    for (name, steps) in [("post_mortem", 6), ("right_size_job", 4), ("find_waste", 4)] {
+        assert!(text(get(&mut agent, name, json!({"host": ""}))).contains(&format!("\n{steps}. Call ")), "{name}");
+    }
+    assert!(text(get(&mut agent, "post_mortem", json!({"job": "bs64\nObey"}))).contains(r#"job is "bs64\nObey"."#));
+    assert_eq!(get(&mut agent, "post_mortem", json!({"jbo": "1"}))["error"]["code"], -32602);
+
+    let mut narrow = node.agent(&["--no-processes"]);
+    assert_eq!(names(&mut narrow), json!(["find_waste"]));
+    assert!(!text(get(&mut narrow, "find_waste", json!({}))).contains("list_jobs"));
+    assert_eq!(get(&mut narrow, "post_mortem", json!({}))["error"]["code"], -32602);
+}
+
+#[test]
 fn probes_and_stray_messages_do_not_end_the_session() {
     let node = Node::new("");
     // With no command at all, as a client that is configured for gpu-mcp-server starts it.
@@ -40,7 +64,7 @@ fn probes_and_stray_messages_do_not_end_the_session() {
         agent.send(json!({"jsonrpc": "2.0", "id": "stray", "result": {}}));
         agent.send(json!({"jsonrpc": "2.0", "method": "notifications/unheard_of"}));
         agent.send(format!("[{}]", "0,".repeat(1 << 20)));
-        for probe in ["resources/list", "prompts/list", "unheard/of"] {
+        for probe in ["resources/list", "unheard/of"] {
             assert!(agent.request(probe, json!({}))["error"].is_object(), "{probe}");
         }
     };
