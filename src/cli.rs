@@ -3,6 +3,10 @@
 //! Each command is a variant of [`Task`], which `commands` matches on. A question needs no variant of its own: its
 //! command is made from its entry in the registry, and its flags from its schema.
 
+mod asked;
+mod flags;
+mod help;
+
 use std::io::IsTerminal;
 use std::path::PathBuf;
 
@@ -11,21 +15,26 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, Subcommand
 use gpulore_import::DateOrder;
 use gpulore_model::Timestamp;
 use gpulore_model::time::{DAY_MS, HOUR_MS, SECOND_MS, parse_stamp};
-use gpulore_query::{Arguments, Entry, export_schema, registry};
-use serde_json::{Map, Value};
 
+pub use self::asked::{Asked, ExportArguments, Format};
+#[cfg(test)]
+pub use self::flags::{choices, properties};
 use crate::commands::RunArguments;
 use crate::implied_command::with_implied_command;
 use crate::notifications::NotifySettings;
-use crate::settings::{FLEET, NetworkSettings, RECORDING, Settings, duration};
+use crate::settings::{NetworkSettings, Settings, duration};
 
 const EXAMPLES: &str = "\
 Examples:
-  gpulore serve --demo                 Try it without a GPU, at http://127.0.0.1:4780
+  gpulore serve --demo                 Try it without a GPU, in a browser
+  gpulore top                          A live view that goes back in time
   gpulore peak --window 24h            The last day's peaks, and who was running
   gpulore processes --at 03:12         Who held the memory then
 
 Every setting is also a variable: --data-dir is GPULORE_DATA_DIR.";
+
+const TOP_EXAMPLES: &[(&str, &str)] =
+    &[("", "Now; ? lists the keys"), ("--at 03:12", "As it was then"), ("--demo", "Without a GPU")];
 
 /// What the command line asks for.
 pub enum Invocation {
@@ -39,6 +48,8 @@ pub enum Invocation {
 pub enum Task {
     #[command(flatten)]
     Record(Recorder),
+    /// Watch the GPUs and their processes, now or at any recorded second
+    Top(TopArguments),
     #[command(flatten)]
     Ask(Asked),
     /// Is this node fit for jobs? Prints one line, and exits with 0 if it is and 1 if not
@@ -134,6 +145,34 @@ pub struct HealthArguments {
 }
 
 #[derive(Args)]
+pub struct TopArguments {
+    /// Open at this moment, such as 03:12, '2h ago' or 'yesterday 22:00'
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
+    pub at: Option<String>,
+    /// About how much time the charts span [default: 5s for each column]
+    #[arg(long = "window", alias = "since", value_name = "DURATION", value_parser = duration(SECOND_MS, 400 * DAY_MS))]
+    pub window_ms: Option<i64>,
+    /// Only these GPUs, such as 0,1
+    #[arg(short, long, alias = "index", value_name = "LIST")]
+    pub indices: Option<String>,
+    /// Only this machine of a fleet, or this imported log
+    #[arg(long, value_name = "NAME")]
+    pub host: Option<String>,
+    /// Only the processes with these words in their user, job, program or PID
+    #[arg(long, value_name = "WORDS")]
+    pub filter: Option<String>,
+    /// The time between two readings [default: 1s, and 15s for a fleet]
+    #[arg(long = "refresh", value_name = "DURATION", value_parser = duration(100, HOUR_MS))]
+    pub refresh_ms: Option<i64>,
+    /// Print one screen as plain text, as it does into a pipe
+    #[arg(short = '1', long)]
+    pub once: bool,
+    /// Draw with ASCII alone [default: where the locale is not UTF-8]
+    #[arg(long)]
+    pub ascii: bool,
+}
+
+#[derive(Args)]
 pub struct ImportArguments {
     /// CSV, or the output of nvidia-smi, its dmon or pmon, or gpustat; also as .gz or .zst. `-` is standard input
     #[arg(required = true, value_name = "FILE")]
@@ -158,125 +197,10 @@ pub struct ImportArguments {
     pub date_order: Option<DateOrder>,
 }
 
-/// A question, as it was put on the command line.
-pub struct Asked {
-    pub question: &'static Entry,
-    pub arguments: Arguments,
-    pub format: Format,
-    /// Whether the exit status is to tell of the answer.
-    pub exit_code: bool,
-    /// How long to keep asking until there are enough GPUs.
-    pub wait_ms: Option<i64>,
-}
-
-pub enum Format {
-    Text,
-    Json,
-    Csv,
-    Ids,
-}
-
-const JSON: &str = "json";
-const CSV: &str = "csv";
-const EXIT_CODE: &str = "exit-code";
-const IDS: &str = "ids";
-const WAIT: &str = "wait";
-const FIRST_WORD: &str = "first-word";
-
-impl Subcommand for Asked {
-    fn augment_subcommands(command: Command) -> Command {
-        let flag = |name, help| Arg::new(name).long(name).action(ArgAction::SetTrue).help(help);
-        command.subcommands(registry().iter().map(|entry| {
-            Command::new(entry.short)
-                .alias(entry.tool)
-                .about(entry.title)
-                .args(arguments(entry.input_schema()))
-                .arg(flag(JSON, "Print JSON instead of a table"))
-                .args(entry.has_csv().then(|| flag(CSV, "Print the list as CSV").conflicts_with(JSON)))
-                .args(entry.first_word.map(first_word))
-                .args(entry.has_ids().then(ids_and_wait).into_iter().flatten())
-                .args(entry.exit_code_help().map(|help| flag(EXIT_CODE, help)))
-        }))
-    }
-
-    fn augment_subcommands_for_update(command: Command) -> Command {
-        Self::augment_subcommands(command)
-    }
-
-    fn has_subcommand(name: &str) -> bool {
-        Entry::find(name).is_some()
-    }
-}
-
-fn first_word(argument: &'static str) -> Arg {
-    Arg::new(FIRST_WORD)
-        .value_name(argument.to_uppercase())
-        .conflicts_with(argument)
-        .help(format!("The same as --{argument}"))
-}
-
-fn ids_and_wait() -> [Arg; 2] {
-    let ids = Arg::new(IDS).long(IDS).action(ArgAction::SetTrue).conflicts_with_all([JSON, CSV]);
-    let wait = Arg::new(WAIT).long(WAIT).value_name("DURATION").num_args(0..=1).default_missing_value("365d");
-    [
-        ids.help("Print only the UUIDs, with commas, for CUDA_VISIBLE_DEVICES. Exits 1 without enough"),
-        wait.value_parser(duration(0, 365 * DAY_MS)).help("Wait until there are enough, or exit 1 after this long"),
-    ]
-}
-
-impl FromArgMatches for Asked {
-    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let (question, matches) = (matches.subcommand())
-            .and_then(|(name, matches)| Some((Entry::find(name)?, matches)))
-            .ok_or_else(|| clap::Error::new(ErrorKind::InvalidSubcommand))?;
-        let format = if matches.get_flag(JSON) {
-            Format::Json
-        } else if question.has_csv() && matches.get_flag(CSV) {
-            Format::Csv
-        } else if question.has_ids() && matches.get_flag(IDS) {
-            Format::Ids
-        } else {
-            Format::Text
-        };
-        let exit_code = question.exit_code_help().is_some() && matches.get_flag(EXIT_CODE);
-        let wait_ms = question.has_ids().then(|| matches.get_one(WAIT).copied()).flatten();
-        let mut arguments = given(question.input_schema(), matches);
-        if let Some(name) = question.first_word {
-            arguments.extend(matches.get_one::<String>(FIRST_WORD).map(|word| (name.into(), word.as_str().into())));
-        }
-        Ok(Self { question, arguments, format, exit_code, wait_ms })
-    }
-
-    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        Self::from_arg_matches(matches).map(|given| *self = given)
-    }
-}
-
-pub struct ExportArguments(pub Arguments);
-
-impl Args for ExportArguments {
-    fn augment_args(command: Command) -> Command {
-        command.args(arguments(&export_schema()))
-    }
-
-    fn augment_args_for_update(command: Command) -> Command {
-        Self::augment_args(command)
-    }
-}
-
-impl FromArgMatches for ExportArguments {
-    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        Ok(Self(given(&export_schema(), matches)))
-    }
-
-    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        Self::from_arg_matches(matches).map(|given| *self = given)
-    }
-}
-
 pub fn command() -> Command {
-    let tasks =
-        Wrapper::augment_subcommands(Task::augment_subcommands(Command::new("gpulore"))).mut_subcommands(with_settings);
+    let tasks = Wrapper::augment_subcommands(Task::augment_subcommands(Command::new("gpulore")))
+        .mut_subcommands(|task| if task.get_name() == "top" { help::with_examples(task, TOP_EXAMPLES) } else { task })
+        .mut_subcommands(with_settings);
     let version = Arg::new("version").short('v').short_alias('V').long("version").action(ArgAction::Version);
     WithoutSettings::augment_subcommands(tasks)
         .about("A flight recorder for NVIDIA GPUs")
@@ -288,52 +212,9 @@ pub fn command() -> Command {
         .arg_required_else_help(true)
 }
 
-pub fn properties(schema: &Map<String, Value>) -> impl Iterator<Item = (&String, &Value)> {
-    schema.get("properties").and_then(Value::as_object).into_iter().flatten()
-}
-
-/// The values that an argument or its items may have, where they are listed.
-pub fn choices(property: &Value) -> Vec<&str> {
-    let listed = property.get("enum").or(property["items"].get("enum")).and_then(Value::as_array);
-    listed.into_iter().flatten().filter_map(Value::as_str).collect()
-}
-
-/// Values stay text here: the question checks them, in the same words as on every other surface.
-fn arguments(schema: &Map<String, Value>) -> Vec<Arg> {
-    let argument = |(name, property): (&String, &Value)| {
-        let description = property["description"].as_str().unwrap_or_default().replace('\n', " ");
-        let (choices, is_list) = (choices(property).join(", "), property["type"] == "array");
-        let argument = Arg::new(name)
-            .long(name.replace('_', "-"))
-            .aliases(name.contains('_').then(|| name.clone()))
-            .value_name(if is_list { "LIST".into() } else { name.to_uppercase() })
-            .action(if is_list { ArgAction::Append } else { ArgAction::Set })
-            .allow_negative_numbers(true);
-        let is_a_switch = property["type"] == "boolean";
-        let argument = if is_a_switch { argument.num_args(0..=1).default_missing_value("true") } else { argument };
-        let long_help = (!choices.is_empty()).then(|| format!("{description} Values: {choices}"));
-        argument.help(description).long_help(
-            long_help.map_or(clap::builder::Resettable::Reset, |help| clap::builder::StyledStr::from(help).into()),
-        )
-    };
-    properties(schema).map(argument).collect()
-}
-
-/// What was given for the arguments of `schema`.
-fn given(schema: &Map<String, Value>, matches: &ArgMatches) -> Arguments {
-    let value = |name: &String| Some(matches.get_many::<String>(name)?.cloned().collect::<Vec<_>>().join(","));
-    properties(schema).filter_map(|(name, _)| Some((name.clone(), value(name)?.into()))).collect()
-}
-
-/// A command that does not record keeps the settings for that to its long help.
 fn with_settings(command: Command) -> Command {
     let records = Recorder::has_subcommand(command.get_name());
-    let shared = Settings::augment_args(Command::new("settings"));
-    let settings = shared.get_arguments().map(|setting| {
-        let is_rare = setting.get_help_heading().is_some_and(|heading| [RECORDING, FLEET].contains(&heading));
-        setting.clone().hide_short_help(is_rare && !records)
-    });
-    command.args(settings).mut_args(with_variable)
+    help::with_settings(command, &Settings::augment_args(Command::new("settings")), records).mut_args(with_variable)
 }
 
 pub fn variable_of(setting: &Arg) -> String {
@@ -385,6 +266,17 @@ mod tests {
     #[test]
     fn no_two_arguments_clash() {
         command().debug_assert();
+    }
+
+    #[test]
+    fn a_questions_help_begins_with_examples_and_is_short() {
+        for question in gpulore_query::registry() {
+            let asked = command().term_width(80).try_get_matches_from(["gpulore", question.short, "--help"]);
+            let help = asked.unwrap_err().to_string();
+            assert!(help.lines().count() <= if question.short == "peak" { 45 } else { 75 }, "{help}");
+            assert!(help.find("Examples:").unwrap() < help.find("--json").unwrap(), "{help}");
+            assert!(help.lines().all(|line| line.chars().count() <= 80), "{help}");
+        }
     }
 
     #[test]

@@ -18,6 +18,7 @@ mod reference;
 mod session;
 mod settings;
 mod system;
+mod terminal;
 
 use std::io::Write;
 

@@ -12,7 +12,7 @@ use crate::cli;
 const REWRITE: &str = "`UPDATE_DOCS=1 cargo test --bin gpulore reference`";
 
 fn plain(text: impl ToString) -> String {
-    text.to_string().replace('\n', " ").replace('|', "\\|").replace('<', "\\<")
+    text.to_string().replace("\n\n", " ").replace('\n', " ").replace('|', "\\|").replace('<', "\\<")
 }
 
 /// `a`, `b[]` (`c`, `d`).
@@ -50,8 +50,9 @@ fn tools(page: &mut String) -> std::fmt::Result {
 }
 
 fn routes(page: &mut String) -> std::fmt::Result {
-    const OTHERS: [(&str, &str); 7] = [
+    const OTHERS: [(&str, &str); 8] = [
         ("/api/v1/health", "Is this node fit for jobs? 200 or 503. It takes `expect_gpus`, `strict` and `timeout`"),
+        ("/api/v1", "The list of routes"),
         ("/api/v1/openapi.json", "The schemas of these routes"),
         ("/", "The page"),
         ("/mcp", "The questions as MCP tools"),

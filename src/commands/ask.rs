@@ -14,6 +14,7 @@ use crate::logging;
 use crate::owner::Connection;
 use crate::recorder::Role;
 use crate::settings::Settings;
+use crate::terminal;
 
 const ASK_AGAIN_AFTER: Duration = Duration::from_secs(2);
 
@@ -45,7 +46,7 @@ pub fn run(settings: &Settings, asked: Asked) -> anyhow::Result<i32> {
         json = answer()?;
     }
     match format {
-        Format::Text => print(&question.text(&json)?)?,
+        Format::Text => print(&question.text_in(&json, terminal::layout())?)?,
         Format::Json => print(&(as_inert_json(&json) + "\n"))?,
         Format::Ids => {
             let ids = question.ids(&json)?.context("too few GPUs are free; `gpulore free` without --ids says why")?;

@@ -10,6 +10,7 @@ mod notify_test;
 mod repair;
 mod run;
 mod serve;
+mod top;
 
 use gpulore_query::Error;
 use tracing::Level;
@@ -35,7 +36,7 @@ pub fn run(invocation: Invocation) -> anyhow::Result<i32> {
 
 fn run_task(settings: Settings, task: Task) -> anyhow::Result<i32> {
     let _logging = logging::start(if matches!(task, Task::Record(_)) { Level::INFO } else { Level::ERROR })?;
-    let takes_a_url = matches!(task, Task::Ask(_) | Task::Health(_) | Task::Record(Recorder::Mcp));
+    let takes_a_url = matches!(task, Task::Ask(_) | Task::Top(_) | Task::Health(_) | Task::Record(Recorder::Mcp));
     if settings.source.url.is_some() && !takes_a_url {
         let why = "this command works only on the GPUs' own machine, so it takes no --url";
         return Err(Error::bad_argument(why).into());
@@ -43,6 +44,7 @@ fn run_task(settings: Settings, task: Task) -> anyhow::Result<i32> {
     match task {
         Task::Ask(asked) => return ask::run(&settings, asked),
         Task::Health(arguments) => return health::run(settings, arguments),
+        Task::Top(arguments) => top::run(settings, arguments)?,
         Task::NotifyTest(notify) => return notify_test::run(&notify, settings.recording.host_name()),
         Task::Record(Recorder::Serve { network, notify }) => {
             serve::run(&Settings { notify: *notify, ..settings }, network)?
