@@ -110,10 +110,11 @@ fn length(ms: i64) -> String {
 
 impl Evidence<'_> {
     pub fn bottleneck(&self) -> Bottleneck {
-        let tests: [fn(&Self) -> Option<Bottleneck>; 10] = [
+        let tests: [fn(&Self) -> Option<Bottleneck>; 11] = [
+            Self::too_brief,
             Self::unobserved,
             Self::unused,
-            Self::too_short,
+            Self::too_little_work,
             Self::slowed,
             Self::short_of_cpu,
             Self::waiting_for_io,
@@ -147,6 +148,13 @@ impl Evidence<'_> {
         self.timeline.working_ms + self.timeline.paused_ms
     }
 
+    /// A short job may fall between two readings.
+    fn too_brief(&self) -> Option<Bottleneck> {
+        let evidence = format!("It ran for under {}, which is too short to tell.", length(SHORTEST_WORK_MS));
+        found(BottleneckKind::Unknown, evidence, "Let it work for a minute or so.")
+            .filter(|_| self.duration_ms() < SHORTEST_WORK_MS)
+    }
+
     fn unobserved(&self) -> Option<Bottleneck> {
         let unobserved_ms = Some(self.timeline.unobserved_ms).filter(|ms| 2 * ms > self.duration_ms())?;
         let evidence = format!(
@@ -159,8 +167,8 @@ impl Evidence<'_> {
 
     fn unused(&self) -> Option<Bottleneck> {
         let Timeline { working_ms, idle_tail_ms, .. } = *self.timeline;
-        // A job may not have got to its GPUs yet, and a short one may fall between two readings.
-        if self.duration_ms() < SHORTEST_WORK_MS || (self.is_running && self.duration_ms() < USUAL_STARTUP_MS) {
+        // A job may not have got to its GPUs yet.
+        if self.is_running && self.duration_ms() < USUAL_STARTUP_MS {
             return None;
         }
         let total = sum(self.uses.iter().map(|of_a_gpu| of_a_gpu.usage));
@@ -200,7 +208,7 @@ impl Evidence<'_> {
         found(BottleneckKind::Unused, evidence, advice)
     }
 
-    fn too_short(&self) -> Option<Bottleneck> {
+    fn too_little_work(&self) -> Option<Bottleneck> {
         let active_ms = Some(self.active_ms()).filter(|&ms| ms < SHORTEST_WORK_MS)?;
         let evidence = format!("It worked for {}, which is too short to tell.", length(active_ms));
         found(BottleneckKind::Unknown, evidence, "Let it work for a minute or so.")
@@ -242,7 +250,7 @@ impl Evidence<'_> {
         }
         let allowed = self.cpu.allowed_cores.map(|allowed| format!(" of {} allowed", allowed.0)).unwrap_or_default();
         let waited =
-            waiting.map(|percent| format!(", and waited for one {percent:.0}% of the time")).unwrap_or_default();
+            waiting.map(|percent| format!(", and waited for a core {percent:.0}% of the time")).unwrap_or_default();
         let evidence =
             format!("Its GPUs were {:.0}% busy while it used {cores:.1}{allowed} cores{waited}.", self.utilization());
         let advice =

@@ -3,7 +3,7 @@
 //! An examination reads a day of every GPU, so the stored findings are taken wherever a recorder has judged that time.
 
 use gpulore_model::time::{DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS};
-use gpulore_model::{Episode, Gpu, GpuId, Timestamp, Window};
+use gpulore_model::{Episode, Gpu, GpuId, PresentQuery, Timestamp, Window};
 
 use super::job::Job;
 use crate::context::Context;
@@ -18,8 +18,15 @@ const SETTLED_MS: i64 = 2 * MINUTE_MS;
 /// The episodes that touch `window`, which is some of the job's life, on its GPUs.
 pub(crate) fn of_a_job(context: &Context, job: &Job, inventory: &[Gpu], window: Window) -> Result<Vec<Episode>, Error> {
     let window = Window::new(window.start, (window.end + AFTERWARDS_MS).min(context.now + 1).max(window.end));
-    let Some(evaluator) = context.recorder.evaluator.filter(|_| job.gpus.iter().all(|gpu| !gpu.imported)) else {
-        return episodes(context, &job.gpus, inventory, window, None);
+    let is_local = job.gpus.iter().all(|gpu| !gpu.imported);
+    let examine = || {
+        // Only the live list shows at once that a process has gone.
+        let reaches_now = window.end > context.now && !context.capabilities.of_other_machines;
+        let present = (reaches_now && is_local).then(|| context.present_if_recording(&PresentQuery::ALL)).flatten();
+        episodes(context, &job.gpus, inventory, window, present.as_ref())
+    };
+    let Some(evaluator) = context.recorder.evaluator.filter(|_| is_local) else {
+        return examine();
     };
     // A recorder judges the day before it starts, and then all that it records. One that kept accounts was there.
     let was_recorded = !job.accounts.is_empty() && !context.recorder.simulated;
@@ -28,7 +35,7 @@ pub(crate) fn of_a_job(context: &Context, job: &Job, inventory: &[Gpu], window: 
     let is_young = job.window.length_ms() < DAY_MS && is_unsettled(job.window.end);
     let has_just_ended = job.accounts.last().is_some_and(|last| last.end.is_some() && is_unsettled(last.until));
     if !is_judged || is_young || has_just_ended {
-        return episodes(context, &job.gpus, inventory, window, None);
+        return examine();
     }
     evaluator.poll();
     let gpus: Vec<GpuId> = job.gpus.iter().map(|gpu| gpu.id).collect();

@@ -23,7 +23,7 @@ pub(super) fn suffix(key: &JobKey) -> String {
 
 /// The id that always finds this job.
 pub(super) fn full_id(key: &JobKey) -> String {
-    format!("{key}@{}", suffix(key))
+    if key.instance.is_empty() { key.to_string() } else { format!("{key}@{}", suffix(key)) }
 }
 
 /// Gives jobs their ids, by finding out which job has had each name last.

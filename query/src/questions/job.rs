@@ -197,7 +197,9 @@ impl Question for Report {
 }
 
 fn note_missing_cpu(context: &Context, job: &Job) {
-    if job.accounts.is_empty() {
+    if job.accounts.is_empty() && job.used_gpus().next().is_none() {
+        context.note("Its CPU figures are null, since none of its processes was seen on a GPU.");
+    } else if job.accounts.is_empty() {
         context.note(
             "Its CPU figures are null: only the machine that ran a job keeps them, if it saw the job's processes.",
         );
@@ -297,7 +299,10 @@ fn figures_text(Answer { job, time, cpu, chart, .. }: &Answer) -> Paragraph {
         (ms > 0).then(|| format!("{} {how}", format_duration_ms(ms)))
     });
     let of_the_host = [
-        cpu.mean_cores.map(|cores| format!("{} of {} cores", cores.cell(), cpu.allowed_cores.cell())),
+        cpu.mean_cores.map(|cores| match cpu.allowed_cores {
+            Some(allowed) => format!("{} of {} cores", cores.cell(), allowed.cell()),
+            None => format!("{} cores", cores.cell()),
+        }),
         cpu.peak_rss_mib.map(|mib| format!("{mib} MiB resident")),
         cpu.waiting_for_cpu_percent.map(|percent| format!("waited {:.0}% for a core", percent.0)),
         cpu.waiting_for_io_percent.map(|percent| format!("{:.0}% for a disk", percent.0)),
