@@ -32,6 +32,7 @@ pub struct LoggedGpu {
     /// The files that list processes on it.
     pub process_files: BTreeSet<usize>,
     described_at: Timestamp,
+    has_moved: bool,
 }
 
 pub struct Gpus {
@@ -104,6 +105,7 @@ impl Gpus {
                     has_values: false,
                     process_files: BTreeSet::new(),
                     described_at: at,
+                    has_moved: false,
                 });
                 self.gpus.len() - 1
             }
@@ -140,6 +142,13 @@ impl Gpus {
             let gpu = &self.gpus[position];
             let mut neighbours = self.gpus.iter().filter(|other| other.host == gpu.host && !other.is_mig());
             let mut info = gpu.info.clone();
+            if gpu.has_moved && info.uuid.is_none() {
+                report.note(format!(
+                    "The rows of GPU {} have more than one bus ID, so they may be of several GPUs. Import each run \
+                     under a --host of its own.",
+                    gpu.key.id
+                ));
+            }
             if gpu.is_mig() {
                 let parent = neighbours.find(|other| info.index.is_some() && other.info.index == info.index);
                 let parent_uuid = parent.and_then(|parent| parent.info.uuid.clone());
@@ -172,6 +181,7 @@ impl LoggedGpu {
         let newest = at >= self.described_at;
         self.described_at = self.described_at.max(at);
         let info = &mut self.info;
+        self.has_moved |= cells.bus_id.zip(info.pci_bus_id.as_deref()).is_some_and(|(said, known)| said != known);
         info.index = if newest { cells.index.or(info.index) } else { info.index.or(cells.index) };
         for (known, said) in [
             (&mut info.uuid, cells.uuid),

@@ -7,40 +7,13 @@ use gpulore_model::Timestamp;
 use gpulore_model::time::{DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS};
 use smallvec::SmallVec;
 
+use crate::calendar::Words;
+
 const MAX_TEXT_BYTES: usize = 120;
 /// How many words a line may have beside its time, as in `Checked at: ...`.
 const MAX_LABEL_WORDS: usize = 3;
-const MONTHS: [&str; 12] = [
-    "january",
-    "february",
-    "march",
-    "april",
-    "may",
-    "june",
-    "july",
-    "august",
-    "september",
-    "october",
-    "november",
-    "december",
-];
-const WEEKDAYS: [&str; 7] = ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
-/// Hours from UTC. Names that mean several zones, such as CST and IST, are left out.
-const ZONES: [(i32, &[&str]); 13] = [
-    (0, &["z", "utc", "gmt", "wet"]),
-    (1, &["cet", "west", "bst"]),
-    (2, &["cest", "eet"]),
-    (3, &["eest", "msk"]),
-    (8, &["hkt", "sgt"]),
-    (9, &["jst", "kst"]),
-    (10, &["aest"]),
-    (11, &["aedt"]),
-    (-4, &["edt"]),
-    (-5, &["est", "cdt"]),
-    (-6, &["mdt"]),
-    (-7, &["mst", "pdt"]),
-    (-8, &["pst"]),
-];
+/// A year of two digits is taken to be no earlier than this one, in which nvidia-smi learnt to write CSV.
+const FIRST_SHORT_YEAR: u64 = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Stamp {
@@ -53,18 +26,49 @@ pub enum Stamp {
     /// Since the log began.
     Elapsed {
         ms: i64,
+        resolution_ms: i64,
     },
+}
+
+/// Which of a date's three numbers comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    DayFirst,
+    MonthFirst,
+    YearFirst,
+}
+
+impl Order {
+    pub const ALL: [Self; 3] = [Self::DayFirst, Self::MonthFirst, Self::YearFirst];
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Date {
-    pub year: u32,
-    pub month: u32,
-    pub day: u32,
-    /// Whether it is like `01/02/2026`, and has only been taken to begin with the month.
-    pub may_be_swapped: bool,
+    /// As they are written.
+    pub parts: [u16; 3],
+    /// For each order, whether it gives a date.
+    may_be: [bool; 3],
     /// Whether it is like `01.02.2026`, as people write who put the day first.
     pub has_dots: bool,
+}
+
+impl Date {
+    /// The year, the month and the day.
+    pub fn in_order(self, order: Order) -> Option<[u16; 3]> {
+        let [a, b, c] = self.parts;
+        let [year, month, day] = match order {
+            Order::DayFirst => [c, b, a],
+            Order::MonthFirst => [c, a, b],
+            Order::YearFirst => [a, b, c],
+        };
+        let is_possible = self.may_be[order as usize] && (1..=12).contains(&month) && (1..=31).contains(&day);
+        is_possible.then_some([if year < 100 { 2000 + year } else { year }, month, day])
+    }
+
+    /// Whether it begins with its year, whatever the other dates of its file do.
+    pub fn is_plain(self) -> bool {
+        self.may_be == [false, false, true] && self.parts[0] >= 100
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -95,6 +99,36 @@ pub fn of_line(line: &str) -> Option<Stamp> {
     matches!(stamp, Stamp::Unix { .. } | Stamp::Dated(_, Clock { resolution_ms: ..DAY_MS, .. })).then_some(stamp)
 }
 
+/// Finds the lines that date the rows below them. Windows' `date /t` and `time /t` take a line each, and some scripts
+/// print only the time.
+#[derive(Default)]
+pub struct DateLines {
+    day: Option<Date>,
+}
+
+impl DateLines {
+    /// A line with a date alone is kept for the next time.
+    pub fn see(&mut self, line: &str) -> Option<Stamp> {
+        if let Some(stamp) = of_line(line) {
+            return Some(stamp);
+        }
+        let text = line.trim_matches(|c: char| !c.is_alphanumeric());
+        // A label must say that it is the time, and not one that is left or has passed.
+        let text = ["Time:", "time:", "Timestamp:"].iter().find_map(|label| text.strip_prefix(label)).unwrap_or(text);
+        let may_be_a_row = text.contains([',', ';', '\t', '|']);
+        match any_form(text, usize::from(!may_be_a_row && !text.contains(':')))? {
+            Stamp::Dated(day, _) if !may_be_a_row || text.contains(char::is_alphabetic) => {
+                self.day = Some(day);
+                None
+            }
+            Stamp::TimeOfDay(clock) => {
+                Some(self.day.take().map_or(Stamp::TimeOfDay(clock), |day| Stamp::Dated(day, clock)))
+            }
+            _ => None,
+        }
+    }
+}
+
 /// `2026/03/01 14:05:09.123`, or without the fraction. Most rows of most logs have this form.
 fn usual_form(text: &[u8]) -> Option<Stamp> {
     let number = |from: usize, to: usize| {
@@ -111,8 +145,8 @@ fn usual_form(text: &[u8]) -> Option<Stamp> {
     {
         return None;
     }
-    let date =
-        Date { year: number(0, 4)?, month: number(5, 7)?, day: number(8, 10)?, may_be_swapped: false, has_dots: false };
+    let parts = [number(0, 4)? as u16, number(5, 7)? as u16, number(8, 10)? as u16];
+    let date = Date { parts, may_be: [false, false, true], has_dots: false };
     let ms_of_day = ms_of_day(number(11, 13)?.into(), number(14, 16)?.into(), number(17, 19)?.into())? + i64::from(ms);
     Some(Stamp::Dated(date, Clock { ms_of_day, resolution_ms, zone: Zone::Local }))
 }
@@ -124,6 +158,11 @@ fn ms_of_day(hour: u64, minute: u64, second: u64) -> Option<i64> {
 
 /// Seconds, milliseconds, microseconds or nanoseconds since 1970, which differ in their number of digits.
 fn unix(text: &str) -> Option<Stamp> {
+    // NumPy writes all its digits. A spreadsheet keeps six, which is no time any more.
+    if let Some((mantissa, "09" | "9" | "12" | "15" | "18")) = text.split_once("e+").or(text.split_once("E+")) {
+        let plain = format!("{:.4}", text.replace(',', ".").parse::<f64>().ok()?);
+        return unix(&plain).filter(|_| mantissa.len() > 10);
+    }
     let (whole, fraction) = text.split_once(['.', ',']).unwrap_or((text, ""));
     if !matches!(whole.len(), 10 | 13 | 16 | 19)
         || !whole.bytes().chain(fraction.bytes()).all(|byte| byte.is_ascii_digit())
@@ -144,58 +183,28 @@ struct Number {
     after: char,
 }
 
-/// What the words of a time say.
-struct Words {
-    month: Option<u32>,
-    is_afternoon: Option<bool>,
-    zone: Zone,
-    others: usize,
-}
-
-impl Words {
-    fn add(&mut self, word: &str) {
-        let lower = word.to_ascii_lowercase();
-        let abbreviates = |name: &&str| lower.len() >= 3 && name.starts_with(&lower);
-        if let Some(month) = MONTHS.iter().position(abbreviates) {
-            self.month = Some(month as u32 + 1);
-        } else if let Some((hours, _)) = ZONES.iter().find(|(_, names)| names.contains(&lower.as_str())) {
-            self.zone = Zone::MinutesFromUtc(hours * 60);
-        } else if lower == "am" || lower == "pm" {
-            self.is_afternoon = Some(lower == "pm");
-        } else if (3..=4).contains(&word.len())
-            && word.ends_with('T')
-            && word.bytes().all(|b| b.is_ascii_uppercase())
-            && word != "SAT"
-        {
-            self.zone = Zone::Unclear;
-        } else if !WEEKDAYS.iter().any(abbreviates) && !["t", "st", "nd", "rd", "th", "at"].contains(&lower.as_str()) {
-            self.others += 1;
-        }
-    }
-}
-
 fn any_form(text: &str, most_other_words: usize) -> Option<Stamp> {
     if text.len() > MAX_TEXT_BYTES {
         return None;
     }
     let mut numbers = SmallVec::<[Number; 12]>::new();
-    let mut words = Words { month: None, is_afternoon: None, zone: Zone::Local, others: 0 };
     let mut start = 0;
-    let kind = |byte: &u8| (byte.is_ascii_digit(), byte.is_ascii_alphabetic());
-    for run in text.as_bytes().chunk_by(|a, b| kind(a) == kind(b)) {
-        let part = text.get(start..start + run.len())?;
+    for run in text.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit()) {
         if run[0].is_ascii_digit() {
             numbers.push(Number {
-                value: part.parse().ok()?,
+                value: text[start..start + run.len()].parse().ok()?,
                 digits: run.len(),
                 after: text[..start].chars().next_back().unwrap_or(' '),
             });
-        } else if run[0].is_ascii_alphabetic() {
-            words.add(part);
         }
         start += run.len();
     }
-    if words.others > most_other_words {
+    if numbers.is_empty() {
+        return None;
+    }
+    let words = Words::of(text);
+    // Beside a month's name, another word is most likely the weekday in another language.
+    if words.others > most_other_words.max(words.month.is_some().into()) {
         return None;
     }
     split_compact(&mut numbers);
@@ -277,20 +286,49 @@ fn take_clock(numbers: &mut SmallVec<[Number; 12]>, words: &Words) -> Option<Opt
 }
 
 fn date(numbers: &[Number], named_month: Option<u32>) -> Option<Date> {
-    let (year, month, day, may_be_swapped) = match (numbers, named_month) {
-        ([year @ Number { digits: 4, .. }, day], Some(month)) | ([day, year], Some(month)) => {
-            (year, month.into(), day.value, false)
+    let (parts, orders): ([u64; 3], &[Order]) = match (numbers, named_month) {
+        ([year @ Number { digits: 4, .. }, day], Some(month))
+        | ([day, year @ Number { digits: 2 | 4, .. }], Some(month)) => (
+            [if year.digits == 2 { 2000 + year.value } else { year.value }, month.into(), day.value],
+            &[Order::YearFirst],
+        ),
+        ([a, b, c], None) => {
+            let is_year =
+                |number: &Number| number.digits == 4 || number.digits == 2 && number.value >= FIRST_SHORT_YEAR;
+            let orders: &[Order] = match (is_year(a), is_year(c)) {
+                _ if a.digits == 4 => &[Order::YearFirst],
+                (true, true) if c.digits == 2 => &Order::ALL,
+                (_, true) => &[Order::DayFirst, Order::MonthFirst],
+                (true, false) => &[Order::YearFirst],
+                (false, false) => return None,
+            };
+            ([a.value, b.value, c.value], orders)
         }
-        ([year @ Number { digits: 4, .. }, month, day], None) => (year, month.value, day.value, false),
-        ([first, second, year], None) if first.value.max(second.value) <= 31 => (year, first.value, second.value, true),
         _ => return None,
     };
-    let year = match year.digits {
-        2 => 2000 + year.value,
-        4 => year.value,
-        _ => return None,
+    let mut date = Date {
+        parts: parts.map(|part| part.min(u16::MAX.into()) as u16),
+        may_be: Order::ALL.map(|order| orders.contains(&order)),
+        has_dots: numbers[1].after == '.',
     };
-    let is_possible = (1..=31).contains(&month.max(day)) && month.min(day) <= 12 && (may_be_swapped || month <= 12);
-    let has_dots = may_be_swapped && numbers[1].after == '.';
-    is_possible.then_some(Date { year: year as u32, month: month as u32, day: day as u32, may_be_swapped, has_dots })
+    date.may_be = Order::ALL.map(|order| date.in_order(order).is_some());
+    date.may_be.contains(&true).then_some(date)
+}
+
+/// A time since the start, such as `0:00:05.25`, `26:00:05`, `00:05` or `1 day, 2:00:05`.
+pub fn duration_ms(text: &str) -> Option<i64> {
+    let (days, clock) = match text.split_once(" day") {
+        Some((days, rest)) => (days.parse::<u16>().ok()?, rest.trim_start_matches(['s', ',', ' '])),
+        None => (0, text),
+    };
+    let (larger, seconds) = clock.rsplit_once(':')?;
+    let (hours, minutes) = larger.split_once(':').unwrap_or(("0", larger));
+    let seconds: f64 = seconds.replace(',', ".").parse().ok().filter(|seconds| (0.0..=60.0).contains(seconds))?;
+    let whole = |text: &str| text.parse::<u16>().ok().map(i64::from);
+    Some(
+        i64::from(days) * DAY_MS
+            + whole(hours)? * HOUR_MS
+            + whole(minutes)? * MINUTE_MS
+            + (seconds * 1e3).round() as i64,
+    )
 }

@@ -1,4 +1,5 @@
 mod every_shape;
+mod scripts;
 
 use gpulore_model::time::{HOUR_MS, MINUTE_MS, parse_stamp};
 use gpulore_model::{GpuInfo, Metric, ProcessKind, ProcessList, Samples, Timestamp};

@@ -4,8 +4,8 @@ use gpulore_model::text::quoted;
 use gpulore_model::time::{DAY_MS, HOUR_MS, MINUTE_MS, TimeError, local_zone_name, parse_stamp};
 use gpulore_model::{Timestamp, Window};
 
-use crate::options::{DateOrder, LogOptions};
-use crate::stamp::{self, Clock, Date, Stamp, Zone};
+use crate::options::LogOptions;
+use crate::stamp::{self, Clock, Date, Order, Stamp, Zone};
 
 /// From September 2001. Anything earlier is the tail of a torn timestamp.
 const PLAUSIBLE: Window = Window { start: Timestamp(1_000_000_000_000), end: Timestamp::MAX };
@@ -33,26 +33,27 @@ pub enum TimeProblem {
     File(String),
 }
 
-/// What a file's dates show of the order of their day and month.
+/// What a file's dates show of the order of their day, month and year.
 #[derive(Clone, Copy, Default)]
 pub struct OrderEvidence {
-    /// How many dates can only be read with the day first, and how many only with the month first.
-    only_possible: [u64; 2],
-    /// How often a date follows its predecessor by one day, if read in each way.
-    next_day: [u64; 2],
+    /// For each order, how many dates it cannot read, and how often it puts one a day after the one before.
+    impossible: [u64; 3],
+    next_day: [u64; 3],
     last: Option<Date>,
 }
 
 impl OrderEvidence {
     pub fn see(&mut self, stamp: Stamp) {
-        let Stamp::Dated(date @ Date { may_be_swapped: true, month: first, day: second, .. }, _) = stamp else {
+        let Stamp::Dated(date, _) = stamp else { return };
+        if date.is_plain() {
             return;
-        };
-        self.only_possible[0] += u64::from(first > 12);
-        self.only_possible[1] += u64::from(second > 12);
-        if let Some(last) = self.last.replace(date) {
-            self.next_day[0] += u64::from((first, second) == (last.month + 1, last.day));
-            self.next_day[1] += u64::from((first, second) == (last.month, last.day + 1));
+        }
+        let last = self.last.replace(date);
+        for order in Order::ALL {
+            let before = last.and_then(|last| last.in_order(order));
+            let day_after = before.map(|[year, month, day]| [year, month, day + 1]);
+            self.impossible[order as usize] += u64::from(date.in_order(order).is_none());
+            self.next_day[order as usize] += u64::from(day_after.is_some() && date.in_order(order) == day_after);
         }
     }
 
@@ -61,24 +62,29 @@ impl OrderEvidence {
         self.last.is_some()
     }
 
-    pub fn order(&self) -> Option<DateOrder> {
-        match (self.only_possible, self.next_day) {
-            ([(1..), 0], _) | ([0, 0], [(1..), 0]) => Some(DateOrder::DayFirst),
-            ([0, (1..)], _) | ([0, 0], [0, (1..)]) => Some(DateOrder::MonthFirst),
-            ([0, 0], _) if self.last.is_some_and(|date| date.has_dots) => Some(DateOrder::DayFirst),
-            _ => None,
-        }
+    pub fn order(&self) -> Option<Order> {
+        let possible = || Order::ALL.into_iter().filter(|order| self.impossible[*order as usize] == 0);
+        let by_dots = possible().find(|order| *order == Order::DayFirst && self.last.is_some_and(|date| date.has_dots));
+        only(possible()).or_else(|| only(possible().filter(|order| self.next_day[*order as usize] > 0))).or(by_dots)
     }
+}
+
+fn only<T>(mut items: impl Iterator<Item = T>) -> Option<T> {
+    items.next().filter(|_| items.next().is_none())
 }
 
 #[derive(Clone)]
 pub struct Timeline {
     start: Option<Timestamp>,
-    pub date_order: Option<DateOrder>,
+    pub date_order: Option<Order>,
     /// The last minute that was looked up in the zone's rules, which are slow to ask.
     last_minute: Option<((Date, i64, Zone), RowTime)>,
     /// For a log that has only times of day: noon of the day that it has reached, and its last time.
     day: Option<(Timestamp, i64)>,
+    /// What a log that counts from its own start had counted then.
+    elapsed_at_start_ms: Option<i64>,
+    /// The last minute of the day, while all have been within those that a 12-hour clock shows.
+    minute_on_12_hours: Option<i64>,
     pub has_unclear_zone: bool,
     pub has_used_start: bool,
 }
@@ -87,9 +93,11 @@ impl Timeline {
     pub fn new(options: &LogOptions) -> Self {
         Self {
             start: options.start,
-            date_order: options.date_order,
+            date_order: None,
             last_minute: None,
             day: None,
+            elapsed_at_start_ms: None,
+            minute_on_12_hours: Some(0),
             has_unclear_zone: false,
             has_used_start: false,
         }
@@ -103,7 +111,12 @@ impl Timeline {
                 let date = self.date_of(clock)?;
                 self.on(date, clock)?
             }
-            Stamp::Elapsed { ms } => RowTime::exact(self.start("its times count from its own start")? + ms),
+            Stamp::Elapsed { ms, resolution_ms } => {
+                // A monotonic clock counts from the machine's boot.
+                let origin_ms = *self.elapsed_at_start_ms.get_or_insert(if ms > HOUR_MS { ms } else { 0 });
+                let at = self.start("its times count from its own start")? + ms.saturating_sub(origin_ms);
+                RowTime { resolution_ms, ..RowTime::exact(at) }
+            }
         };
         match PLAUSIBLE.contains(time.at) {
             true => Ok(time),
@@ -140,6 +153,7 @@ impl Timeline {
         let start = match self.last_minute {
             Some((known, start)) if known == minute => start,
             _ => {
+                self.expect_24_hours(minute.1)?;
                 let start = self.look_up(date, minute.1, clock.zone)?;
                 self.last_minute = Some((minute, start));
                 start
@@ -148,18 +162,33 @@ impl Timeline {
         Ok(RowTime { at: start.at + clock.ms_of_day % MINUTE_MS, resolution_ms: clock.resolution_ms, ..start })
     }
 
+    fn expect_24_hours(&mut self, minute_of_day: i64) -> Result<(), TimeProblem> {
+        if self.minute_on_12_hours.is_some_and(|last| last / 60 == 12) && minute_of_day / 60 == 1 {
+            let why = "its clock goes from 12 to 1 without AM or PM, so its times could be either. Log with a 24-hour \
+                       clock (%H), or skip that column with --columns and give --start and --every";
+            return Err(TimeProblem::File(why.into()));
+        }
+        self.minute_on_12_hours =
+            self.minute_on_12_hours.and(Some(minute_of_day).filter(|minute| (1..=12).contains(&(minute / 60))));
+        Ok(())
+    }
+
     fn look_up(&mut self, date: Date, minute_of_day: i64, zone: Zone) -> Result<RowTime, TimeProblem> {
-        let Date { year, month: first, day: second, may_be_swapped, .. } = date;
-        let (month, day) = match self.date_order {
-            _ if !may_be_swapped || first == second => (first, second),
-            Some(DateOrder::MonthFirst) => (first, second),
-            Some(DateOrder::DayFirst) => (second, first),
-            None => {
-                return Err(TimeProblem::File(format!(
-                    "its dates, such as {first:02}/{second:02}/{year}, do not show whether the day or the month comes \
-                     first. Give --date-order dmy or --date-order mdy"
-                )));
-            }
+        let [a, b, c] = date.parts;
+        let mut readings = Order::ALL.into_iter().filter_map(|order| date.in_order(order));
+        let [year, month, day] = match self.date_order {
+            _ if date.is_plain() => date.parts,
+            Some(order) => date.in_order(order).ok_or_else(|| {
+                TimeProblem::Row(format!("its date {a:02}/{b:02}/{c:02} is not in the order of the others, or of --date-order"))
+            })?,
+            None => readings.next().filter(|first| readings.all(|other| other == *first)).ok_or_else(|| {
+                let names = Order::ALL.into_iter().zip(["dmy", "mdy", "ymd"]);
+                let flags: Vec<_> = names.filter(|(order, _)| date.in_order(*order).is_some()).map(|(_, name)| name).collect();
+                TimeProblem::File(format!(
+                    "its dates, such as {a:02}/{b:02}/{c:02}, do not show which number is the day. Give --date-order {}",
+                    flags.join(" or --date-order ")
+                ))
+            })?,
         };
         // A leap second at the day's end belongs to its last minute.
         let minute_of_day = minute_of_day.min(24 * 60 - 1);

@@ -55,7 +55,7 @@ fn overlapping_files_in_any_order_and_standard_input_make_one_series() {
 fn a_refused_import_stores_nothing_and_names_the_remedy() {
     let node = Node::new("");
     let good = node.write("good.csv", log(0..9));
-    let headless = node.write("headless.csv", log(10..19).replace(HEADER, ""));
+    let headless = node.write("headless.csv", log(10..19).replace(HEADER, "").replace(" %", "").replace(" W", ""));
     let refused = node.run(&["import", &good, &headless]);
     assert!(refused.code == Some(1) && refused.stderr.contains("headless.csv") && refused.stderr.contains("--columns"));
     assert_eq!(node.run(&["import", &headless, "--columns", "timestamp,index"]).code, Some(2));

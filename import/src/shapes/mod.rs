@@ -50,5 +50,8 @@ pub fn read(text: &mut Text, intake: &mut Intake) -> Result<(), LogError> {
             format!("{} also holds {}, which is left out; put that in a file of its own.", intake.name, other.name());
         intake.note(note);
     }
+    if intake.options.columns.is_some() && best != SHAPES.len() - 1 {
+        intake.note(format!("{} is {}, so --columns was not used for it.", intake.name, SHAPES[best].name()));
+    }
     SHAPES[best].read(text, intake)
 }

@@ -5,14 +5,14 @@
 use gpulore_model::Metric;
 use smallvec::SmallVec;
 
-use super::shape::{Shape, amount, date_lines, each_line, survey_dates};
+use super::shape::{Shape, amount, each_line, survey_dates};
 use crate::error::LogError;
 use crate::gpus::GpuCells;
 use crate::intake::{Intake, Moment};
 use crate::options::LogOptions;
 use crate::processes::MAX_ROWS_IN_ROUND;
 use crate::spool::{Kind, ProcessRow, program_name};
-use crate::stamp::{self, Stamp};
+use crate::stamp::{self, DateLines, Stamp};
 use crate::text::{Line, Text};
 
 const MAX_COLUMNS: usize = 1024;
@@ -71,7 +71,9 @@ impl Shape for Monitor {
         let has_own_times = survey_dates(stamps, intake) > 0;
         let first_gpu = self.head_rows(text).next().map(|(gpu, _)| gpu);
         let most_rounds = self.head_rows(text).filter(|(gpu, _)| Some(*gpu) == first_gpu).count();
-        let dates = if has_own_times { 0 } else { survey_dates(date_lines(text), intake) };
+        let mut date_lines = DateLines::default();
+        let dates = text.head().filter_map(|line| date_lines.see(line.text)).filter(|_| !has_own_times);
+        let dates = survey_dates(dates, intake);
         // A date now and then, as at each restart, is not the time of the rows below it.
         let headers = text.head().filter(|line| Header::parse(line.text).is_some()).count();
         let has_date_lines =
@@ -81,6 +83,7 @@ impl Shape for Monitor {
             header: None,
             has_own_times,
             has_date_lines,
+            date_lines: DateLines::default(),
             date: None,
             round: Vec::new(),
             moment: None,
@@ -181,6 +184,7 @@ struct Reader {
     header: Option<Header>,
     has_own_times: bool,
     has_date_lines: bool,
+    date_lines: DateLines,
     date: Option<Stamp>,
     /// pmon's rows of the present round. A GPU without processes has one row without a PID.
     round: Vec<(u32, Option<ProcessRow>)>,
@@ -198,7 +202,7 @@ impl Reader {
         }
         let header = self.header.as_ref().filter(|header| header.monitor == self.monitor);
         let Some((header, row)) = header.and_then(|header| Some((header, header.row(line.text)?))) else {
-            if let Some(date) = stamp::of_line(line.text).filter(|_| self.has_date_lines) {
+            if let Some(date) = self.date_lines.see(line.text).filter(|_| self.has_date_lines) {
                 self.date = Some(date);
             } else if header.is_some()
                 && !line.text.contains(char::is_alphabetic)

@@ -3,7 +3,7 @@
 use crate::error::LogError;
 use crate::intake::Intake;
 use crate::options::LogOptions;
-use crate::stamp::{self, Stamp};
+use crate::stamp::Stamp;
 use crate::text::{Line, Text};
 use crate::timeline::OrderEvidence;
 
@@ -63,10 +63,6 @@ pub fn survey_dates(dates: impl Iterator<Item = Stamp>, intake: &mut Intake) -> 
     let count = dates.map(|date| evidence.see(date)).count();
     intake.timeline.date_order = intake.timeline.date_order.or(evidence.order());
     count
-}
-
-pub fn date_lines<'a>(text: &'a Text) -> impl Iterator<Item = Stamp> + 'a {
-    text.head().filter_map(|line| stamp::of_line(line.text))
 }
 
 /// The number in a word such as `350W`. `None` for `N/A`, `ERR!` and the like.

@@ -8,7 +8,7 @@ use gpulore_model::Metric;
 use gpulore_model::text::bounded;
 use smallvec::SmallVec;
 
-use super::shape::{Shape, amount, date_lines, each_line, leaves_memory_unlisted, survey_dates};
+use super::shape::{Shape, amount, each_line, leaves_memory_unlisted, survey_dates};
 use crate::error::LogError;
 use crate::gpus::{GpuCells, MAX_GPUS};
 use crate::intake::Intake;
@@ -46,7 +46,8 @@ impl Shape for Table {
         for (name, metric) in COLUMNS {
             intake.column(name, metric.name(), Some(metric.info().unit));
         }
-        let mut reader = Reader { has_dates: survey_dates(date_lines(text), intake) > 0, ..Reader::default() };
+        let dates = text.head().filter_map(|line| stamp::of_line(line.text));
+        let mut reader = Reader { has_dates: survey_dates(dates, intake) > 0, ..Reader::default() };
         each_line(text, intake, |line, intake| reader.take(line, intake))?;
         reader.end_block(intake)
     }

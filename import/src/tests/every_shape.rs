@@ -260,8 +260,8 @@ fn columns_that_do_not_fit_the_file_are_answered_with_what_it_has() {
         refusal("-,index,utilization.gpu,power.draw").contains("skips column 1 of logs/night.csv, which has its times")
     );
     assert!(refusal("index,utilization.gpu,power.draw").contains("4 cells for 3 columns"));
-    let headed = import_with(named("index,utilization.gpu", None), &[format!("{HEADER}{body}").as_bytes()]).unwrap();
-    assert!(headed.report.notes[0].contains("that header was used instead"));
+    let headed = import_with(named("index,utilization.gpu", None), &[format!("{HEADER}{body}").as_bytes()]);
+    assert!(headed.unwrap_err().contains("header has 4 columns, but --columns names 2"));
 }
 
 #[test]

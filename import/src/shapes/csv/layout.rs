@@ -8,6 +8,9 @@ use super::cells::{Notation, Scale};
 use super::names::{self, EVERYDAY_RANK, Role, Word, Words};
 
 const MAX_COLUMNS: usize = 1024;
+/// What `--columns` takes.
+pub const NAMING: &str =
+    "timestamp, index, utilization.gpu, memory.used and nvidia-smi's other names, or - to skip one";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Column {
@@ -18,6 +21,8 @@ pub struct Column {
     pub role: Role,
     /// Whether it is spelt just as nvidia-smi or gpulore spells it, or was named by the user. Its unit is then known.
     pub is_exact: bool,
+    /// Whether the user, and not the file, gave its heading.
+    pub is_named: bool,
     /// The GPU that its heading names, where a row has several.
     pub gpu: Option<u32>,
     pub unit: Option<String>,
@@ -46,6 +51,7 @@ impl Column {
             name: if name == "-" { String::new() } else { inert(&bounded(name)) },
             role: listed.unwrap_or_else(|| words.role()),
             is_exact,
+            is_named,
             gpu: words.gpu(),
             unit: if listed.is_some() && !unit.is_empty() {
                 Some(inert(&bounded(unit)))
@@ -74,6 +80,16 @@ impl Column {
         Ok(column)
     }
 
+    /// Whether its heading is one that only a GPU's column has.
+    fn says_gpu(&self) -> bool {
+        self.words.says_gpu() || self.is_exact && self.name.contains('.')
+    }
+
+    /// Whether it is left out, and not because the user said so.
+    pub fn is_unknown(&self) -> bool {
+        self.role == Role::Ignored && self.heading != "-"
+    }
+
     pub fn leave_out(&mut self, why: &'static str) {
         self.role = Role::Ignored;
         self.doubt = Some(why);
@@ -93,6 +109,8 @@ pub struct Layout {
     pub lists_processes: bool,
     /// The positions of the readings, by GPU and metric, the preferred column first.
     pub readings: Vec<usize>,
+    /// The step of its times since the start, if it has those.
+    pub elapsed_resolution_ms: i64,
 }
 
 impl Layout {
@@ -104,7 +122,8 @@ impl Layout {
         let width = headings.iter().rposition(|heading| !heading.trim().is_empty()).map_or(0, |last| last + 1);
         let columns =
             headings[..width].iter().map(|heading| Column::new(heading, is_named)).collect::<Result<_, _>>()?;
-        let mut layout = Self { columns, is_export: false, lists_processes: false, readings: Vec::new() };
+        let mut layout =
+            Self { columns, is_export: false, lists_processes: false, readings: Vec::new(), elapsed_resolution_ms: 1 };
         let has_own_name = layout.columns.iter().any(|column| column.rank() == Some(0));
         layout.is_export = has_own_name && layout.has(Role::Host) && layout.has(Role::Uuid);
         if layout.has(Role::Pid)
@@ -125,28 +144,48 @@ impl Layout {
             column.role == Role::AnyGpu && layout.columns.iter().any(|other| other.words.has(Word::Host))
         };
         if !layout.columns.iter().any(|column| column.role.is_data() || is_bare_gpu(column)) {
-            return Err("has no column that gpulore knows as a GPU's. Name them with --columns, such as \
-                        --columns timestamp,utilization.gpu,memory.used, with - for one to skip"
-                .into());
+            return Err(format!(
+                "has no column that gpulore knows as a GPU's. Name all {width} with --columns: {NAMING}"
+            ));
         }
         Ok(layout)
     }
 
     /// In a log of the whole machine, a heading that names neither side goes with the last one that did.
     fn leave_out_the_hosts(&mut self) {
-        let is_the_hosts = |column: &Column| column.words.has(Word::Host) && column.role == Role::Ignored;
         let is_wide = self.columns.iter().any(|column| column.gpu.is_some() && column.rank().is_some());
-        let mut follows_a_gpu = !self.columns.iter().any(is_the_hosts);
-        for column in &mut self.columns {
-            let says_gpu = column.words.says_gpu() || column.is_exact && column.name.contains('.');
+        for position in 0..self.columns.len() {
+            let column = &self.columns[position];
             if column.role.metric().is_some() && is_wide && column.gpu.is_none() {
-                column.leave_out("it names no GPU, while other columns do");
-            } else if is_the_hosts(column) || says_gpu {
-                follows_a_gpu = !is_the_hosts(column);
-            } else if column.role.metric().is_some() && !follows_a_gpu {
-                column.leave_out("it may be the machine's, not the GPU's");
+                self.columns[position].leave_out("it names no GPU, while other columns do");
+            } else if column.role.metric().is_some() && !column.says_gpu() && self.may_be_the_hosts(position) {
+                self.columns[position].leave_out("it may be the machine's, not the GPU's");
             }
         }
+    }
+
+    fn may_be_the_hosts(&self, position: usize) -> bool {
+        let column = &self.columns[position];
+        let is_the_hosts = |column: &&Column| column.words.has(Word::Host) && column.role == Role::Ignored;
+        let has_a_side = |column: &&Column| is_the_hosts(column) || column.says_gpu();
+        let (before, after) = (&self.columns[..position], &self.columns[position + 1..]);
+        let has_twin = self.columns.iter().any(|other| other.says_gpu() && other.role.metric() == column.role.metric());
+        if has_twin && column.words.says_memory() && !column.words.has(Word::Average) && !self.has(Role::Pid) {
+            return true;
+        }
+        if !self.columns.iter().any(|other| is_the_hosts(&other)) {
+            return false;
+        }
+        if before.iter().rfind(has_a_side).is_none_or(|last| is_the_hosts(&last)) {
+            return true;
+        }
+        // `cpu, gpu, memory` is how people list a machine's three, unless more about the GPU follows.
+        let is_only_a_gpus =
+            |other: &Column| other.says_gpu() || other.role.metric().is_some() && !other.words.says_memory();
+        column.words.says_memory()
+            && before.iter().any(|other| is_the_hosts(&other))
+            && !self.columns.iter().any(|other| is_the_hosts(&other) && other.words.says_memory())
+            && !after.iter().any(is_only_a_gpus)
     }
 
     /// A PID beside a GPU's power or temperature only says whose log it is.
@@ -182,7 +221,7 @@ impl Layout {
                 }
                 _ => at < position && other.role == column.role && column.rank().is_none(),
             };
-            let may_repeat = matches!(column.role, Role::AnyTime | Role::AnyGpu | Role::Ignored);
+            let may_repeat = matches!(column.role, Role::AnyTime | Role::AnyGpu | Role::Index | Role::Ignored);
             if !may_repeat && self.columns.iter().enumerate().any(is_better) {
                 self.columns[position].leave_out("another column has the same reading");
             }

@@ -1,11 +1,14 @@
 //! CSV, from nvidia-smi, a script, a spreadsheet or gpulore's own export.
 //!
-//! `names` guesses each column's meaning from its heading. What a heading leaves open, such as a unit or which column
-//! has the time, `survey` and `settle` take from the values before any row is read. `rhythm` then finds how the rows
-//! are dated and whose they are, where no column says so, and `rounds` places them. `walk` cuts the lines into cells
-//! for each of these passes, and `workers` shares the last one among threads.
+//! `names` guesses each column's meaning from its heading, and `guess` from its cells where there is no header. What a
+//! heading leaves open, `survey` and `settle` take from the values before any row is read: the units, with `times`
+//! which column has the time, and with `identity` which names the GPU. Where no column does, `rhythm` and `unnamed`
+//! find how the rows are dated and whose they are, and `rounds` places them. `walk` cuts the lines into cells for each
+//! of these passes, and `workers` shares the last one among threads.
 
 mod cells;
+mod guess;
+mod identity;
 mod layout;
 mod names;
 mod reader;
@@ -14,6 +17,8 @@ mod rounds;
 mod row;
 mod settle;
 mod survey;
+mod times;
+mod unnamed;
 mod walk;
 mod workers;
 
@@ -48,10 +53,17 @@ impl Shape for Csv {
 
     fn read(&self, text: &mut Text, intake: &mut Intake) -> Result<(), LogError> {
         intake.set_format("csv", self.name());
-        let named = named_layout(intake.options)?;
-        let mut survey = Survey::new(named.clone());
-        text.head().for_each(|line| survey.see(line));
-        if let Some(why) = survey.objection() {
+        let mut named = named_layout(intake.options)?;
+        let mut survey = Survey::of_head(text, named.clone());
+        if let Some((layout, flag)) = survey.guessed_layout() {
+            let name = &intake.name;
+            intake.note(format!(
+                "{name} has no header. By its units it was read as {flag}; give that flag if they differ."
+            ));
+            named = Some(layout);
+            survey = Survey::of_head(text, named.clone());
+        }
+        if let Some(why) = survey.objection(intake.options) {
             return Err(intake.refused(why));
         }
         if survey.has_open_questions() && !text.is_all_in_head() {
@@ -60,16 +72,6 @@ impl Shape for Csv {
                 survey.see(line);
                 Ok(())
             })?;
-        }
-        if let Some((named, first)) = named.as_ref().zip(survey.walker.layouts.first())
-            && !survey.walker.layouts.iter().any(|known| known.layout == *named)
-        {
-            intake.note(format!(
-                "--columns names {} columns, and the header of {} has {}, so that header was used instead.",
-                named.columns.len(),
-                intake.name,
-                first.layout.columns.len()
-            ));
         }
         intake.timeline.date_order = intake.timeline.date_order.or(survey.date_order.order());
         let layouts =

@@ -8,9 +8,12 @@ use std::sync::LazyLock;
 
 use gpulore_model::{Metric, throttle};
 
-/// Everyday names rank below nvidia-smi's, and among them those that say "GPU" come first.
+/// Everyday names rank below nvidia-smi's.
 pub const EVERYDAY_RANK: usize = 10;
 const MAX_HEADING_BYTES: usize = 200;
+/// Each with its milliseconds.
+const TIME_UNITS: [(&str, f64); 7] =
+    [("ns", 1e-6), ("us", 1e-3), ("ms", 1.0), ("s", 1e3), ("min", 60e3), ("h", 3600e3), ("days", 86_400e3)];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Role {
@@ -106,11 +109,25 @@ pub fn listed_role(name: &str) -> Option<Role> {
     ROLES.get(&spelling(name)).copied()
 }
 
+/// The role of a cell that is a GPU's UUID or its bus id, whatever its heading says.
+pub fn role_of_id(cell: &str) -> Option<Role> {
+    let is_hex = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+    match cell.split([':', '.']).collect::<Vec<_>>()[..] {
+        _ if cell.starts_with("GPU-") || cell.starts_with("MIG-") => Some(Role::Uuid),
+        [domain, bus, device, function] if domain.len() >= 4 && function.len() == 1 => {
+            [domain, bus, device, function].into_iter().all(is_hex).then_some(Role::BusId)
+        }
+        _ => None,
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Word {
     Gpu,
     /// The machine's own CPU, memory or disks.
     Host,
+    /// The machine's memory, unless the heading says that it is the GPU's.
+    Ram,
     Memory,
     /// Both of them.
     VideoMemory,
@@ -119,6 +136,9 @@ pub enum Word {
     Used,
     Total,
     Max,
+    Average,
+    Speed,
+    Rate,
     Temperature,
     Power,
     Limit,
@@ -133,6 +153,8 @@ pub enum Word {
     Epoch,
     Utc,
     Id,
+    /// Of a process in a distributed job, which has a GPU to itself.
+    Rank,
     Name,
     /// Adds nothing.
     Filler,
@@ -141,56 +163,61 @@ pub enum Word {
     Unknown,
 }
 
-const VOCABULARY: [(Word, &[&str]); 41] = [
-    (Word::Gpu, &["gpu", "nvidia", "nvml", "smi", "device", "card", "cuda"]),
-    (Word::Host, &["cpu", "ram", "host", "system", "sys", "swap", "disk", "rss", "battery", "loadavg"]),
-    (Word::Memory, &["memory", "mem"]),
-    (Word::VideoMemory, &["vram", "gmem", "fb", "hbm"]),
-    (Word::Utilization, &["utilization", "utilisation", "util", "utils", "load", "busy"]),
-    (Word::Usage, &["usage", "use"]),
-    (Word::Used, &["used", "draw", "consumption"]),
-    (Word::Total, &["total", "tot", "capacity"]),
-    (Word::Max, &["max"]),
-    (Word::Temperature, &["temperature", "temp"]),
-    (Word::Power, &["power", "pwr", "pow"]),
-    (Word::Limit, &["limit", "cap"]),
-    (Word::Clock, &["clock", "clocks", "clk", "freq", "frequency"]),
-    (Word::Core, &["core", "sm", "graphics", "gr", "gfx", "compute"]),
-    (Word::Fan, &["fan"]),
-    (Word::Encoder, &["encoder", "enc"]),
-    (Word::Decoder, &["decoder", "dec"]),
-    (Word::State, &["pstate"]),
-    (Word::Time, &["timestamp", "time", "stamp", "ts", "t", "date", "datetime", "unix", "iso", "wall", "local"]),
-    (Word::Elapsed, &["elapsed", "rel", "relative", "since", "start"]),
-    (Word::Epoch, &["epoch"]),
-    (Word::Utc, &["utc", "gmt"]),
-    (Word::Id, &["id", "idx", "index", "number", "num", "no"]),
-    (Word::Name, &["name", "model", "product"]),
-    (
-        Word::Filler,
-        &["current", "cur", "in", "of", "speed", "rate", "deg", "degrees", "avg", "average", "mean", "volatile"],
-    ),
-    (Word::Unit("%"), &["pct", "percent", "percentage", "perc"]),
-    (Word::Unit("fraction"), &["fraction", "frac", "ratio"]),
-    (Word::Unit("MiB"), &["mib", "mb"]),
-    (Word::Unit("GiB"), &["gib", "gb"]),
-    (Word::Unit("KiB"), &["kib", "kb"]),
-    (Word::Unit("bytes"), &["bytes", "b"]),
-    (Word::Unit("W"), &["w", "watts", "watt"]),
-    (Word::Unit("mW"), &["mw", "milliwatts"]),
-    (Word::Unit("C"), &["c", "celsius", "degc"]),
-    (Word::Unit("F"), &["f", "fahrenheit"]),
-    (Word::Unit("MHz"), &["mhz"]),
-    (Word::Unit("GHz"), &["ghz"]),
-    (Word::Unit("s"), &["s", "sec", "secs", "second", "seconds"]),
-    (Word::Unit("ms"), &["ms", "millis"]),
-    (Word::Unit("min"), &["min", "mins", "minutes"]),
-    (Word::Unit("ns"), &["ns", "us"]),
+const VOCABULARY: [(Word, &str); 49] = [
+    (Word::Gpu, "gpu nvidia nvml smi device card cuda 显卡"),
+    (Word::Host, "cpu host system sys swap disk rss battery loadavg 系统"),
+    (Word::Ram, "ram 内存"),
+    (Word::Memory, "memory mem"),
+    (Word::VideoMemory, "vram gmem fb hbm 显存"),
+    (Word::Utilization, "utilization utilisation util utils load busy 利用率 使用率 占用率"),
+    (Word::Usage, "usage use"),
+    (Word::Used, "used draw consumption consumed occupied 已用 使用 使用量 占用"),
+    (Word::Total, "total tot capacity 总 总量"),
+    (Word::Max, "max"),
+    (Word::Average, "avg average mean"),
+    (Word::Speed, "speed"),
+    (Word::Rate, "rate"),
+    (Word::Temperature, "temperature temp 温度"),
+    (Word::Power, "power pwr pow 功率 功耗"),
+    (Word::Limit, "limit cap"),
+    (Word::Clock, "clock clocks clk freq frequency"),
+    (Word::Core, "core sm graphics gr gfx compute"),
+    (Word::Fan, "fan"),
+    (Word::Encoder, "encoder enc"),
+    (Word::Decoder, "decoder dec"),
+    (Word::State, "pstate"),
+    (Word::Time, "timestamp time stamp ts t date datetime unix iso wall local monotonic 时间 时间戳"),
+    (Word::Elapsed, "elapsed rel relative since start offset runtime"),
+    (Word::Epoch, "epoch"),
+    (Word::Utc, "utc gmt"),
+    (Word::Id, "id idx index number num no 编号"),
+    (Word::Rank, "rank"),
+    (Word::Name, "name model product 名称"),
+    (Word::Filler, "current cur in of deg degrees volatile instant hh mm ss hms"),
+    (Word::Unit("%"), "pct percent percentage perc"),
+    (Word::Unit("fraction"), "fraction frac ratio"),
+    (Word::Unit("MiB"), "mib mb"),
+    (Word::Unit("GiB"), "gib gb"),
+    (Word::Unit("KiB"), "kib kb"),
+    (Word::Unit("bytes"), "bytes b"),
+    (Word::Unit("W"), "w watts watt"),
+    (Word::Unit("mW"), "mw milliwatts"),
+    (Word::Unit("C"), "c celsius degc"),
+    (Word::Unit("F"), "f fahrenheit"),
+    (Word::Unit("MHz"), "mhz"),
+    (Word::Unit("GHz"), "ghz"),
+    (Word::Unit("ns"), "ns nanos nanoseconds"),
+    (Word::Unit("us"), "us µs μs usec micros microseconds"),
+    (Word::Unit("ms"), "ms msec millis milliseconds"),
+    (Word::Unit("s"), "s sec secs second seconds 秒"),
+    (Word::Unit("min"), "m min mins minute minutes"),
+    (Word::Unit("h"), "h hr hrs hour hours"),
+    (Word::Unit("days"), "days"),
 ];
 
 /// The words of one run of letters, which may be several without a break, as in `memused`.
 fn push_words(letters: &str, words: &mut Vec<Word>) {
-    let vocabulary = || VOCABULARY.iter().flat_map(|(word, names)| names.iter().map(move |name| (*word, *name)));
+    let vocabulary = || VOCABULARY.iter().flat_map(|(word, names)| names.split(' ').map(move |name| (*word, name)));
     let mut rest = letters;
     while !rest.is_empty() {
         let fits = |name: &str| {
@@ -211,7 +238,8 @@ pub struct Words(Vec<Word>);
 impl Words {
     pub fn of(heading: &str) -> Self {
         // Alone, such a letter is more likely a spreadsheet's name for a column than a unit.
-        let is_a_letter = ["b", "c", "f", "w"].iter().any(|letter| heading.trim().eq_ignore_ascii_case(letter));
+        let is_a_letter =
+            ["b", "c", "f", "h", "m", "w"].iter().any(|letter| heading.trim().eq_ignore_ascii_case(letter));
         if heading.len() > MAX_HEADING_BYTES || is_a_letter {
             return Self(vec![Word::Unknown]);
         }
@@ -232,7 +260,13 @@ impl Words {
                 Err(_) => push_words(&run, &mut words),
             }
         }
-        Self(words)
+        let says_gpu = words.contains(&Word::Gpu) && !words.contains(&Word::Host);
+        let settled = |word| match word {
+            Word::Ram if says_gpu => [Word::Memory, Word::Filler],
+            Word::Ram => [Word::Memory, Word::Host],
+            other => [other, Word::Filler],
+        };
+        Self(words.into_iter().flat_map(settled).filter(|word| *word != Word::Filler).collect())
     }
 
     pub fn has(&self, word: Word) -> bool {
@@ -241,6 +275,15 @@ impl Words {
 
     pub fn says_gpu(&self) -> bool {
         self.has(Word::Gpu) || self.has(Word::VideoMemory)
+    }
+
+    pub fn says_memory(&self) -> bool {
+        self.has(Word::Memory) || self.has(Word::VideoMemory)
+    }
+
+    /// The unit, and its length, if it is one of time.
+    pub fn time_unit(&self) -> Option<(&'static str, f64)> {
+        TIME_UNITS.into_iter().find(|(unit, _)| self.unit() == Some(unit))
     }
 
     pub fn unit(&self) -> Option<&'static str> {
@@ -266,7 +309,13 @@ impl Words {
         if self.0.iter().any(|word| matches!(word, Number(_))) && self.gpu().is_none() {
             return Role::Ignored;
         }
-        let subjects = self.0.iter().filter(|word| !matches!(word, Gpu | Filler | Unit(_) | Number(_)));
+        let is_subject = |word: &&Word| match word {
+            Gpu | Average | Unit(_) | Number(_) => false,
+            Speed => !self.has(Fan) && !self.has(Clock),
+            Rate => !self.has(Utilization) && (!self.has(Usage) || self.says_memory()),
+            _ => true,
+        };
+        let subjects = self.0.iter().filter(is_subject);
         let mut subjects: Vec<Word> = subjects.map(|word| if *word == VideoMemory { Memory } else { *word }).collect();
         subjects.sort_unstable();
         subjects.dedup();
@@ -278,7 +327,12 @@ impl Words {
             {
                 return Role::AnyTime;
             }
-            ([], Some("s" | "ms")) if !self.says_gpu() => return Role::AnyTime,
+            ([], Some(_)) if !self.says_gpu() && self.time_unit().is_some() && self.0.len() == 1 => {
+                return Role::AnyTime;
+            }
+            // A lowest value, or an amount over time.
+            _ if TIME_UNITS.iter().any(|(unit, _)| self.has(Unit(unit))) => return Role::Ignored,
+            ([Rank] | [Time | Id, Rank], None) => return Role::AnyGpu,
             ([], None) if self.has(Gpu) && self.gpu().is_none() => return Role::AnyGpu,
             ([Id], None) if self.gpu().is_none() => return Role::AnyGpu,
             ([Name], None) if self.has(Gpu) && self.gpu().is_none() => return Role::GpuName,
@@ -295,8 +349,8 @@ impl Words {
             ([Memory, Temperature], _) => Metric::MemoryTemperature,
             ([Power] | [Usage | Used, Power], _) | ([] | [Used], Some("W" | "mW")) if !is_share => Metric::PowerDraw,
             ([Power, Limit] | [Max, Power], _) => Metric::PowerLimit,
-            ([Memory, Clock], _) => Metric::MemoryClock,
-            ([Clock] | [Clock, Core], _) | ([] | [Core], Some("MHz")) => Metric::SmClock,
+            ([Memory, Clock], _) | ([Memory, Speed], Some("MHz" | "GHz")) => Metric::MemoryClock,
+            ([Clock] | [Clock, Core], _) | ([] | [Core] | [Speed] | [Speed, Core], Some("MHz")) => Metric::SmClock,
             ([Fan], _) => Metric::FanSpeed,
             ([Encoder] | [Utilization | Usage, Encoder], _) => Metric::EncoderUtilization,
             ([Decoder] | [Utilization | Usage, Decoder], _) => Metric::DecoderUtilization,
@@ -305,6 +359,12 @@ impl Words {
         };
         let metric =
             if metric == Metric::MemoryUsed && self.unit() == Some("MHz") { Metric::MemoryClock } else { metric };
-        Role::Metric { metric, rank: EVERYDAY_RANK + usize::from(!self.says_gpu()) }
+        // The reading itself comes first, then one that says "GPU", then one that cannot be a share.
+        let may_be_share = metric == Metric::MemoryUsed && !is_size;
+        let lacks = [self.has(Average), !self.says_gpu(), may_be_share, may_be_share && !self.has(Used)];
+        Role::Metric {
+            metric,
+            rank: EVERYDAY_RANK + lacks.into_iter().fold(0, |rank, lack| 2 * rank + usize::from(lack)),
+        }
     }
 }

@@ -55,6 +55,8 @@ struct RowTaker {
     date: Option<Stamp>,
     rounds: Rounds<Unplaced>,
     unsure: u64,
+    /// How many lines with numbers below a header were taken for other programs' output, and the first of them.
+    foreign: Option<(u64, u64)>,
     /// A row that was torn where only the order of the rows tells their GPUs.
     lost_place: Option<u64>,
     /// The UUID last seen at each index.
@@ -72,6 +74,7 @@ impl Reader {
             plan,
             date: None,
             unsure: 0,
+            foreign: None,
             lost_place: None,
             uuids: HashMap::default(),
             values: Values::new(),
@@ -125,6 +128,10 @@ impl Reader {
             return Err(
                 intake.refused("it is a CSV whose rounds do not all have as many rows; check --gpu-count".into())
             );
+        }
+        if let Some((count, first)) = self.rows.foreign {
+            let name = &intake.name;
+            intake.note(format!("{name} has other text among its rows, which is passed over. Lines: {count}, the first being line {first}."));
         }
         for (known, tally) in self.walker.layouts.iter().zip(&self.rows.tallies) {
             if tally.usual_ending.is_some() || self.walker.layouts.len() == 1 {
@@ -185,6 +192,10 @@ impl RowTaker {
             }
             (_, Item::Torn(why)) => why,
             (_, Item::Unheaded(_)) => return intake.skip(line.number, "it comes before the header".into()),
+            (Some(_), Item::Other) if line.text.contains(|c: char| c.is_ascii_digit()) => {
+                self.foreign.get_or_insert((0, line.number)).0 += 1;
+                return Ok(());
+            }
             _ => return Ok(()),
         };
         if matches!(self.plan.placement, Placement::Rounds { least_pause_ms: None, .. }) {

@@ -2,6 +2,7 @@
 
 use gpulore_model::Metric;
 use gpulore_model::text::{bounded, quoted};
+use gpulore_model::time::SECOND_MS;
 use smallvec::SmallVec;
 
 use super::cells::{self, Unreadable};
@@ -66,10 +67,17 @@ pub fn parse_into<'a>(layout: &Layout, cells: &[&'a str], row: &mut Row<'a>) -> 
                 (Role::Stamp, stamp @ Some(Stamp::Unix { .. })) => row.stamp = stamp,
                 _ => return Err(not_a_time()),
             },
+            (Role::Elapsed, _) if cell.contains(':') => {
+                let resolution_ms =
+                    if cell.rsplit(':').next().is_some_and(|seconds| seconds.len() > 2) { 1 } else { SECOND_MS };
+                row.stamp =
+                    Some(Stamp::Elapsed { ms: stamp::duration_ms(cell).ok_or_else(not_a_time)?, resolution_ms });
+            }
             (Role::Elapsed, _) => {
                 let written = cells::written(cell).ok_or_else(not_a_time)?;
                 let number = column.notation.number(written.number, written.mark).map_err(unreadable)?;
-                row.stamp = Some(Stamp::Elapsed { ms: column.notation.bare.apply(number).round() as i64 });
+                let ms = column.notation.bare.apply(number).round() as i64;
+                row.stamp = Some(Stamp::Elapsed { ms, resolution_ms: layout.elapsed_resolution_ms });
             }
             (Role::Host, _) => row.gpu.host = text(),
             (Role::Index, _) => row.gpu.index = cells::whole_number(cell).map_err(unreadable)?,

@@ -9,14 +9,13 @@ use super::layout::{Column, Layout};
 use super::names::{EVERYDAY_RANK, Role, Word};
 use super::survey::{Rows, Seen, Survey};
 use super::walk::Known;
+use super::{identity, times};
 use crate::options::LogOptions;
 
 /// No GPU has more GiB than this, and every GPU has more MiB.
 const MOST_GIB: f64 = 300.0;
 const MOST_MIB: f64 = 400_000.0;
 const MOST_KIB: f64 = 400_000_000.0;
-/// A machine's GPUs have indices up to this.
-const HIGHEST_INDEX: f64 = 15.0;
 
 /// The error continues "it is a CSV, and".
 pub fn all(survey: Survey, options: &LogOptions) -> Result<Vec<Known>, String> {
@@ -47,8 +46,8 @@ pub fn layout(layout: &mut Layout, mut rows: Rows, separator: u8, options: &LogO
             ));
         }
     }
-    times(layout, &rows.columns, options)?;
-    gpus(layout, &rows);
+    times::settle(layout, &rows.columns, options)?;
+    identity::settle(layout, &rows);
     // The totals first, since they show the unit of what is used.
     let mut order: Vec<usize> = (0..layout.columns.len()).collect();
     order.sort_by_key(|position| layout.columns[*position].role.metric() != Some(Metric::MemoryTotal));
@@ -85,119 +84,6 @@ fn decimal_mark(column: &Column, seen: &Seen, shown_in_others: Option<u8>, separ
     }
 }
 
-/// Takes the best of the columns that may hold the time, and ignores the others.
-fn times(layout: &mut Layout, seen: &[Seen], options: &LogOptions) -> Result<(), String> {
-    let columns = &layout.columns;
-    let named = || (0..columns.len()).filter(|at| columns[*at].role == Role::AnyTime);
-    let unnamed =
-        || (0..columns.len()).filter(|at| columns[*at].role == Role::Ignored && !columns[*at].name.is_empty());
-    let has_stamps = |at: &usize| seen[*at].mostly(seen[*at].stamps + seen[*at].dates) && seen[*at].stamps > 0;
-    let stamp = named().filter(has_stamps).min_by_key(|at| !seen[*at].has_zone);
-    let date = named().chain(unnamed()).find(|at| seen[*at].mostly(seen[*at].dates));
-    let time_of_day = named().find(|at| seen[*at].mostly(seen[*at].times_of_day));
-    let counts_up = |at: &usize| seen[*at].mostly(seen[*at].numbers) && 10 * seen[*at].falls < seen[*at].rises.max(1);
-    let has_unit = |at: &usize| matches!(columns[*at].words.unit(), Some("s" | "ms" | "min"));
-    // An epoch is also a round of training, and a number without a unit is a guess that --every does better than.
-    let may_be_elapsed =
-        |at: &usize| !columns[*at].words.has(Word::Epoch) && (has_unit(at) || options.every_ms.is_none());
-    let elapsed = named().filter(counts_up).find(|at| may_be_elapsed(at) && seen[*at].falls == 0);
-    if let Some(at) = elapsed.filter(|at| !has_unit(at) && stamp.is_none() && are_day_numbers(&seen[*at])) {
-        return Err(format!(
-            "{} in its column {} seems to be a spreadsheet's number of a day. Format that column as a date with a time, \
-             and save it again",
-            quoted(&seen[at].first),
-            columns[at].name
-        ));
-    }
-    let chosen = match (
-        stamp.or_else(|| unnamed().find(has_stamps).filter(|_| time_of_day.zip(date).is_none())),
-        date,
-        time_of_day,
-    ) {
-        (Some(stamp), ..) => vec![(stamp, Role::Stamp)],
-        (_, Some(date), Some(time)) => vec![(date, Role::Date), (time, Role::TimeOfDay)],
-        (_, _, Some(time)) => vec![(time, Role::TimeOfDay)],
-        (_, Some(date), _) if elapsed.is_none() => vec![(date, Role::Stamp)],
-        _ if elapsed.is_some() => elapsed.map(|at| (at, Role::Elapsed)).into_iter().collect(),
-        _ => match named().find(|at| !seen[*at].mostly(seen[*at].numbers)) {
-            Some(at) if seen[at].cells == 0 => vec![(at, Role::Stamp)],
-            Some(at) if options.every_ms.is_none() => {
-                return Err(format!(
-                    "{} in its column {} is not a time such as 2026/03/01 14:05:09.123. If that column is of no use, give \
-                     --start and --every",
-                    quoted(&seen[at].first),
-                    columns[at].name
-                ));
-            }
-            _ => Vec::new(),
-        },
-    };
-    for (position, column) in layout.columns.iter_mut().enumerate() {
-        match chosen.iter().find(|(at, _)| *at == position) {
-            Some((_, role)) => column.role = *role,
-            None if column.role == Role::AnyTime => column.role = Role::Ignored,
-            None => {}
-        }
-        if column.role == Role::Elapsed {
-            let (unit, ms) = match column.words.unit() {
-                Some("ms") => ("ms", 1.0),
-                Some("min") => ("min", 60e3),
-                _ => ("s", 1e3),
-            };
-            column.unit = Some(unit.into());
-            column.notation.bare = Scale::times(ms);
-        }
-    }
-    Ok(())
-}
-
-/// Days since 1900, from the year 2000 on, which rise far more slowly than seconds would.
-fn are_day_numbers(seen: &Seen) -> bool {
-    let (Some((first, _)), Some((last, _))) = (seen.sample.first(), seen.sample.last()) else { return false };
-    (36_526.0..73_000.0).contains(first) && last - first < 0.05 * seen.sample.len() as f64
-}
-
-fn gpus(layout: &mut Layout, rows: &Rows) {
-    let has_utilization = layout.columns.iter().any(|column| column.role.metric() == Some(Metric::GpuUtilization));
-    let has_host_readings =
-        layout.columns.iter().any(|column| column.words.has(Word::Host) && column.role == Role::Ignored);
-    for (position, seen) in rows.columns.iter().enumerate() {
-        let column = &layout.columns[position];
-        let is_bare = !column.words.has(Word::Id) && !column.is_exact;
-        let is_index = cells::whole_number(&seen.first).is_ok() && !seen.has_fraction;
-        // A data frame writes its own row numbers under the name `index`.
-        let counts_rows =
-            seen.numbers > 2 && seen.rises + 1 == seen.numbers && !column.words.says_gpu() && has_rounds(layout, rows);
-        let role = match column.role {
-            Role::Index | Role::AnyGpu if counts_rows => Role::Ignored,
-            Role::AnyGpu if seen.first.starts_with("GPU-") || seen.first.starts_with("MIG-") => Role::Uuid,
-            Role::AnyGpu if seen.first.matches(':').count() == 2 => Role::BusId,
-            Role::AnyGpu
-                if is_bare
-                    && !has_utilization
-                    && seen.mostly(seen.numbers)
-                    && (has_host_readings || !is_index || seen.highest > HIGHEST_INDEX) =>
-            {
-                Role::Metric { metric: Metric::GpuUtilization, rank: EVERYDAY_RANK }
-            }
-            Role::AnyGpu if is_index && (seen.highest <= HIGHEST_INDEX || !is_bare && column.words.says_gpu()) => {
-                Role::Index
-            }
-            Role::AnyGpu if seen.numbers == 0 && column.words.says_gpu() => Role::GpuName,
-            Role::AnyGpu => Role::Ignored,
-            _ => continue,
-        };
-        layout.columns[position].role = if layout.has(role) { Role::Ignored } else { role };
-    }
-}
-
-/// Whether the rows are more than one round of a machine's GPUs.
-fn has_rounds(layout: &Layout, rows: &Rows) -> bool {
-    let time =
-        layout.columns.iter().position(|column| matches!(column.role, Role::Stamp | Role::TimeOfDay | Role::Elapsed));
-    time.map_or(rows.count as f64 > HIGHEST_INDEX + 1.0, |at| rows.columns[at].spans_seconds)
-}
-
 fn reading(layout: &mut Layout, position: usize, seen: &Seen) -> Result<(), String> {
     let column = &layout.columns[position];
     let Some(metric) = column.role.metric() else { return Ok(()) };
@@ -208,14 +94,33 @@ fn reading(layout: &mut Layout, position: usize, seen: &Seen) -> Result<(), Stri
     let mut sample: Vec<f64> = seen.sample.iter().map(number).collect();
     sample.sort_by(f64::total_cmp);
     let usual = Scale::of(&seen.unit, metric).filter(|_| !seen.unit.is_empty());
+    let ask = |choices: &[&str]| {
+        let flag = |unit| layout.flag_with(position, &format!("{}[{unit}]", exact_name(column, metric)));
+        format!(
+            "neither the name nor the values of its column {} show whether that is in {}. Give {}, or the same with [{}], \
+             or with - in that place to skip it",
+            column.name,
+            choices.join(" or "),
+            flag(choices[0]),
+            choices[1]
+        )
+    };
+    // The driver counts whole percent, so hundredths up to 1 are those as fractions, whatever the heading says.
+    let are_hundredths = sample.iter().all(|value| (value * 100.0 - (value * 100.0).round()).abs() < 1e-3);
+    let has_fractions_as_percent = metric.info().unit == "percent"
+        && !column.is_named
+        && column.notation.bare.factor == 1.0
+        && column.unit.is_some()
+        && highest <= 1.0
+        && has_fraction
+        && are_hundredths;
     let unit = match (&column.unit, usual) {
         (_, Some(_)) => Some(seen.unit.as_str()),
+        _ if has_fractions_as_percent && column.words.has(Word::Average) => return Err(ask(&["fraction", "%"])),
+        _ if has_fractions_as_percent => Some("fraction"),
         (Some(unit), _) => Some(unit.as_str()),
         _ if !seen.unit.is_empty() || seen.numbers == 0 && seen.cells > 0 => None,
-        _ => Some(unit_shown(layout, column, metric, highest, has_fraction, seen).map_err(|choices| {
-            let flag = layout.flag_with(position, &format!("{}[{}]", exact_name(column, metric), choices[0]));
-            format!("neither the name nor the values of its column {} show whether that is in {}. Say which, such as {flag}", column.name, choices.join(" or "))
-        })?),
+        _ => Some(unit_shown(layout, column, metric, highest, has_fraction, seen).map_err(ask)?),
     };
     let unit = unit.unwrap_or(metric.info().unit).to_owned();
     let scale = Scale::of(&unit, metric).unwrap_or(column.notation.bare);
@@ -224,7 +129,7 @@ fn reading(layout: &mut Layout, position: usize, seen: &Seen) -> Result<(), Stri
         .get(sample.len() / 2)
         .is_none_or(|median| *median == 0.0 || metric.to_native(scale.apply(*median)).is_some());
     let column = &mut layout.columns[position];
-    if column.unit.is_none() {
+    if column.unit.is_none() || has_fractions_as_percent && usual.is_none() {
         column.notation.bare = scale;
     }
     column.notation.usual = usual.map(|scale| (seen.unit.clone(), scale));

@@ -3,11 +3,14 @@
 use gpulore_model::time::DAY_MS;
 
 use super::cells::{self, Mark, Written};
-use super::layout::{Column, Layout};
+use super::guess::Unheaded;
+use super::layout::{Column, Layout, NAMING};
 use super::names::Role;
+use super::times::advice_on_times;
 use super::walk::{Item, Walker};
+use crate::options::LogOptions;
 use crate::stamp::{self, Clock, Stamp, Zone};
-use crate::text::Line;
+use crate::text::{Line, Text};
 use crate::timeline::OrderEvidence;
 
 const SAMPLE_SIZE: usize = 256;
@@ -21,6 +24,8 @@ pub struct Seen {
     pub stamps: u64,
     pub dates: u64,
     pub times_of_day: u64,
+    /// How many were like `0:00:05`, which may be a time of day too.
+    pub durations: u64,
     /// Whether its times say their zone.
     pub has_zone: bool,
     /// Whether they differ by more than one round of GPUs takes to read.
@@ -56,15 +61,18 @@ impl Seen {
             self.first = gpulore_model::text::bounded(cell);
         }
         // A column under any name may turn out to be the time.
-        let may_be_time =
-            column.role == Role::AnyTime || column.role == Role::Ignored && self.cells <= self.stamps + self.dates + 3;
+        let may_be_time = column.role == Role::AnyTime
+            || column.role == Role::Ignored && self.cells <= self.stamps + self.dates + self.times_of_day + 3;
+        self.durations += u64::from(column.role == Role::AnyTime && stamp::duration_ms(cell).is_some());
         if may_be_time && let Some(stamp) = stamp::parse(cell) {
             date_order.see(stamp);
             self.see_time(match stamp {
                 Stamp::Unix { at, .. } => at.0,
-                Stamp::Dated(date, clock) => i64::from(date.day) * DAY_MS + clock.ms_of_day,
+                Stamp::Dated(date, clock) => {
+                    date.parts.iter().map(|part| i64::from(*part) * DAY_MS).sum::<i64>() + clock.ms_of_day
+                }
                 Stamp::TimeOfDay(clock) => clock.ms_of_day,
-                Stamp::Elapsed { ms } => ms,
+                Stamp::Elapsed { ms, .. } => ms,
             });
             match stamp {
                 Stamp::Dated(_, Clock { resolution_ms: DAY_MS, .. }) => self.dates += 1,
@@ -127,6 +135,24 @@ pub struct Rows {
     pub columns: Vec<Seen>,
     pub count: u64,
     pub continuations: u64,
+    /// The last two bus ids of the rows with the first row's index, and whether they have come back to the older one.
+    first_index: Option<String>,
+    addresses: [String; 2],
+    pub has_an_index_of_two_gpus: bool,
+}
+
+impl Rows {
+    fn see_addresses(&mut self, layout: &Layout, cells: &[&str]) {
+        let index = layout.position(Role::Index).or(layout.position(Role::AnyGpu));
+        let Some((index, address)) = index.zip(layout.position(Role::BusId).and_then(|at| cells::text(cells[at])))
+        else {
+            return;
+        };
+        if self.first_index.get_or_insert_with(|| cells[index].into()) == cells[index] && self.addresses[0] != address {
+            self.has_an_index_of_two_gpus |= self.addresses[1] == address;
+            self.addresses = [address.into(), std::mem::take(&mut self.addresses[0])];
+        }
+    }
 }
 
 pub struct Survey {
@@ -134,24 +160,36 @@ pub struct Survey {
     /// In the order of the walker's layouts.
     pub rows: Vec<Rows>,
     pub date_order: OrderEvidence,
-    has_named_columns: bool,
+    named: Option<Layout>,
     has_text: bool,
+    has_dates: bool,
     bad_header: Option<String>,
-    /// The first row that no header came before, with a guess at its columns.
-    unheaded: Option<(u64, Vec<&'static str>)>,
+    unheaded: Unheaded,
+    has_unheaded: bool,
+    /// How many cells the last line above the first row without a header has.
+    width_above: usize,
 }
 
 impl Survey {
     pub fn new(named: Option<Layout>) -> Self {
         Self {
-            has_named_columns: named.is_some(),
-            walker: Walker::new(named),
+            walker: Walker::new(named.clone()),
+            named,
             rows: Vec::new(),
             date_order: OrderEvidence::default(),
             has_text: false,
+            has_dates: false,
             bad_header: None,
-            unheaded: None,
+            unheaded: Unheaded::default(),
+            has_unheaded: false,
+            width_above: 0,
         }
+    }
+
+    pub fn of_head(text: &Text, named: Option<Layout>) -> Self {
+        let mut survey = Self::new(named);
+        text.head().for_each(|line| survey.see(line));
+        survey
     }
 
     pub fn see(&mut self, line: Line) {
@@ -159,6 +197,7 @@ impl Survey {
             return;
         }
         self.has_text = true;
+        let mut is_text = false;
         self.walker.walk(line, |layout, item| match (layout, item) {
             (Some((position, layout)), Item::Row { cells, continues }) => {
                 self.rows.resize_with(self.rows.len().max(position + 1), Rows::default);
@@ -169,28 +208,63 @@ impl Survey {
                 for ((seen, cell), column) in rows.columns.iter_mut().zip(cells).zip(&layout.columns) {
                     seen.see(cell, column, &mut self.date_order);
                 }
+                rows.see_addresses(layout, cells);
             }
-            (_, Item::Date(date)) => self.date_order.see(date),
-            (_, Item::BadHeader(why)) => _ = self.bad_header.get_or_insert(why),
-            (_, Item::Unheaded(cells)) => _ = self.unheaded.get_or_insert_with(|| (line.number, guess_columns(cells))),
-            _ => {}
+            (_, Item::Date(date)) => {
+                self.has_dates = true;
+                self.date_order.see(date);
+            }
+            (_, Item::BadHeader(why)) => {
+                is_text = true;
+                self.bad_header.get_or_insert(why);
+            }
+            (_, Item::Unheaded(cells)) => {
+                self.has_unheaded = true;
+                self.unheaded.add(cells);
+            }
+            _ => is_text = true,
         });
+        if is_text && !self.has_unheaded {
+            self.width_above = line.text.split(char::from(self.walker.separator)).count();
+        }
     }
 
-    /// Why there is nothing to read.
-    pub fn objection(&self) -> Option<String> {
+    /// For rows without a header whose cells tell their columns: the layout, and the flag that would give it.
+    pub fn guessed_layout(&self) -> Option<(Layout, String)> {
+        let guess = self.unheaded.guess().filter(|_| self.walker.layouts.is_empty() && self.named.is_none())?;
+        // Under a header that is not understood, the units need not be a GPU's.
+        let headings = guess.headings().filter(|_| guess.width() == 1 || self.width_above != guess.width())?;
+        let layout = Layout::new(&headings.iter().map(String::as_str).collect::<Vec<_>>(), true).ok()?;
+        Some((layout, guess.flag()))
+    }
+
+    /// Why there is nothing to read, or not as the user says.
+    pub fn objection(&self, options: &LogOptions) -> Option<String> {
+        let layouts = || self.walker.layouts.iter().map(|known| &known.layout);
+        // One import may have a list of processes with a header, beside readings without one.
+        if let Some(named) = self.named.as_ref().filter(|named| !layouts().any(|layout| layout == *named))
+            && let Some(own) = layouts().find(|layout| layout.lists_processes == named.lists_processes)
+        {
+            return Some(format!(
+                "it is a CSV whose header has {} columns, but --columns names {}. Name each of them, with - for one to \
+                 skip, or leave --columns out",
+                own.columns.len(),
+                named.columns.len()
+            ));
+        }
         if !self.rows.is_empty() || !self.walker.layouts.is_empty() && self.bad_header.is_none() {
             return None;
         }
-        match (&self.bad_header, &self.unheaded) {
+        match (&self.bad_header, self.unheaded.guess()) {
             // Under noheader, a log of no processes is empty.
-            _ if !self.has_text => (!self.has_named_columns).then(|| "it is empty".into()),
+            _ if !self.has_text => self.named.is_none().then(|| "it is empty".into()),
             (Some(why), _) => Some(format!("it is a CSV, and {why}")),
-            (_, Some((line, guess))) => Some(format!(
-                "it is a CSV whose line {line} is a row, but no header names its {} columns. Name them as they were \
-                 queried, with - for one to skip. To judge by that row, perhaps --columns {}",
-                guess.len(),
-                guess[..guess.len().min(32)].join(",")
+            (_, Some(guess)) => Some(format!(
+                "it is a CSV, but no header that gpulore knows names its {} columns. Give {}, with each ? replaced by \
+                 what was queried: {NAMING}{}",
+                guess.width(),
+                guess.flag(),
+                if guess.has_times() || self.has_dates { "" } else { advice_on_times(options) }
             )),
             _ => Some(
                 "it has neither a header nor a row that gpulore knows. It reads CSV, nvidia-smi's table, dmon, pmon and \
@@ -203,30 +277,12 @@ impl Survey {
     /// Whether rows further down could change how these are read.
     pub fn has_open_questions(&self) -> bool {
         let is_open = |(column, seen): (&Column, &Seen)| {
+            let has_open_unit = column.unit.is_none() || !column.is_exact && seen.highest <= 1.0;
             column.role.metric().is_some()
-                && (column.unit.is_none() && seen.unit.is_empty() || seen.highest_ambiguous.is_some())
+                && (has_open_unit && seen.unit.is_empty() || seen.highest_ambiguous.is_some())
         };
         let mut layouts = self.walker.layouts.iter().zip(&self.rows);
         self.date_order.is_needed()
             || layouts.any(|(known, rows)| known.layout.columns.iter().zip(&rows.columns).any(is_open))
     }
-}
-
-/// By their units, in the order in which people usually query them.
-fn guess_columns(cells: &[&str]) -> Vec<&'static str> {
-    let mut percentages = ["utilization.gpu", "utilization.memory"].into_iter();
-    let mut sizes = ["memory.used", "memory.total"].into_iter();
-    let mut watts = ["power.draw", "power.limit"].into_iter();
-    let mut unitless = ["utilization.gpu", "memory.used"].into_iter();
-    let has_units =
-        cells.iter().any(|cell| cells::written(cell.trim()).is_some_and(|written| !written.unit.is_empty()));
-    let guess = |cell: &&str| match cells::written(cell.trim()).map(|written| written.unit) {
-        _ if stamp::parse(cell.trim()).is_some() => Some("timestamp"),
-        Some("%") => percentages.next(),
-        Some("MiB") => sizes.next(),
-        Some("W") => watts.next(),
-        Some("") if !has_units => unitless.next(),
-        _ => cell.trim().starts_with("GPU-").then_some("uuid"),
-    };
-    cells.iter().map(guess).map(|name| name.unwrap_or("-")).collect()
 }

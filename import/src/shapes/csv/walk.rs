@@ -5,10 +5,11 @@
 use csv_core::ReadFieldResult;
 use smallvec::SmallVec;
 
-use super::layout::Layout;
+use super::guess;
+use super::layout::{Column, Layout};
 use super::names::{self, Role, Words};
 use super::row::{self, Row};
-use crate::stamp::{self, Stamp};
+use crate::stamp::{self, DateLines, Stamp};
 use crate::text::Line;
 
 /// What `nvidia-smi` writes, and what a spreadsheet or a script may write instead.
@@ -60,7 +61,7 @@ impl PlainRows {
         let is_row = split_unquoted(text, self.separator, &mut cells)
             && cells.len() == self.layout.columns.len()
             && cells.iter().skip(1).any(looks_like_a_value)
-            && (self.layout.has_times() || stamp::of_line(text).is_none());
+            && (self.layout.has_times() || !text.contains(':') && stamp::of_line(text).is_none());
         cells.iter_mut().for_each(|cell| *cell = cell.trim_ascii());
         is_row && row::parse_into(&self.layout, &cells, row).is_ok()
     }
@@ -74,6 +75,11 @@ pub struct Walker {
     current: Option<usize>,
     pub separator: u8,
     last_time: String,
+    date_lines: DateLines,
+    /// Whether the last line was a header, so that this one may hold its units.
+    is_below_header: bool,
+    /// The line of a header that has taken the current one's place, and names no reading.
+    unknown_header: Option<u64>,
     csv: Vec<csv_core::Reader>,
 }
 
@@ -90,6 +96,9 @@ impl Walker {
             current: None,
             separator: b',',
             last_time: String::new(),
+            date_lines: DateLines::default(),
+            is_below_header: false,
+            unknown_header: None,
             csv: Vec::new(),
         }
     }
@@ -104,19 +113,29 @@ impl Walker {
         let mut time_above = String::new();
         let mut cells = self.split(line.text, self.separator, &mut unquoted);
         let has_values = cells.iter().skip(1).any(looks_like_a_value);
-        if !has_values && let Some(item) = self.header(line, &cells) {
+        let header = if has_values { None } else { self.header(line, &cells) };
+        let is_below_header = std::mem::replace(&mut self.is_below_header, matches!(header, Some(Item::Header)));
+        if self.is_below_header {
+            self.unknown_header = None;
+        } else if !is_below_header && self.layout().is_some_and(|(_, layout)| are_headings(&cells, layout)) {
+            self.unknown_header = Some(line.number);
+        }
+        if let Some(item) = header {
             return visit(self.layout(), item);
         }
         let has_values = has_values || cells.first().is_some_and(looks_like_a_value);
-        let has_times = self.layout().is_some_and(|(_, layout)| layout.has_times());
-        if !has_times && let Some(date) = stamp::of_line(line.text) {
+        let expected = self.layout().map(|(_, layout)| layout).or(self.named.as_ref());
+        let is_a_dated_row =
+            expected.is_some_and(|layout| layout.has_times() && (self.current.is_some() || cells.len() > 1));
+        if !is_a_dated_row && let Some(date) = self.date_lines.see(line.text) {
             return visit(self.layout(), Item::Date(date));
         }
         if self.current.is_none() && has_values && self.named.is_some() && is_row(&cells) {
             self.adopt(String::new(), self.named.clone());
         }
         let Some(current) = self.current else {
-            return visit(None, if is_row(&cells) && cells.len() > 1 { Item::Unheaded(&cells) } else { Item::Other });
+            let is_row = is_row(&cells) && (cells.len() > 1 || guess::has_nvidia_smis_unit(line.text.trim()));
+            return visit(None, if is_row { Item::Unheaded(&cells) } else { Item::Other });
         };
         let Known { layout, has_continuations, .. } = &self.layouts[current];
         let found = Some((current, layout));
@@ -134,7 +153,13 @@ impl Walker {
             cells.insert(0, &time_above);
         }
         if let Err(why) = fit(layout, &mut cells, self.separator, &mut joined) {
-            return visit(found, if is_foreign(line, &cells) { Item::Other } else { Item::Torn(why) });
+            return visit(found, if is_foreign(line, &cells, layout) { Item::Other } else { Item::Torn(why) });
+        }
+        if let Some(header) = self.unknown_header {
+            return visit(
+                found,
+                Item::Torn(format!("the header in line {header} names no reading that gpulore knows")),
+            );
         }
         let result = visit(found, Item::Row { cells: &cells, continues });
         if may_continue && !continues {
@@ -151,7 +176,8 @@ impl Walker {
 
     /// The position and layout of `plain`'s header, if that still holds.
     pub fn layout_of(&self, plain: &PlainRows) -> Option<(usize, &Layout)> {
-        self.layout().filter(|(position, _)| *position == plain.position && self.separator == plain.separator)
+        let is_settled = !self.is_below_header && self.unknown_header.is_none() && self.separator == plain.separator;
+        self.layout().filter(|(position, _)| *position == plain.position && is_settled)
     }
 
     fn layout(&self) -> Option<(usize, &Layout)> {
@@ -280,14 +306,47 @@ fn is_row(cells: &[&str]) -> bool {
     values >= cells.len().min(2) && 3 * values >= cells.len()
 }
 
-/// Whether a line that does not fit was never meant as a row: it is a comment, or begins with words that are no time.
-fn is_foreign(line: Line, cells: &[&str]) -> bool {
+/// Whether a line among the rows is a header of as many columns, and not a message or a row of missing values.
+fn are_headings(cells: &[&str], layout: &Layout) -> bool {
+    let is_heading = |(position, cell): (usize, &&str)| {
+        let cell = cell.trim();
+        let words = || cell.split(' ');
+        cell.starts_with(|c: char| c.is_alphabetic() || c == '%')
+            && !cell.contains([':', '=', '!'])
+            && !cell.ends_with('.')
+            && words().count() <= 4
+            && super::cells::text(cell).is_some()
+            && !cells[..position].iter().any(|other| other.trim() == cell)
+    };
+    let is_a_sentence = cells.len() == 2 && cells[1].starts_with(' ') && cells[1].trim().contains(' ');
+    let is_a_name = |(column, cell): (&Column, &&str)| column.role == Role::Uuid && cell.trim().starts_with("GPU-");
+    cells.len() > 1
+        && cells.len() == layout.columns.len()
+        && cells.iter().enumerate().all(is_heading)
+        && !is_a_sentence
+        && !layout.columns.iter().zip(cells).any(is_a_name)
+        && stamp::parse(cells[0].trim()).is_none()
+}
+
+/// Whether a line that does not fit was never meant as a row: it is a comment, or begins with words as no row does.
+fn is_foreign(line: Line, cells: &[&str], layout: &Layout) -> bool {
     let first = cells.first().map_or("", |cell| cell.trim());
     let is_word = |word: &str| word.chars().count() >= 3 && !["MiB", "MHz"].contains(&word);
-    let has_word = |text: &str| text.split(|c: char| !c.is_alphabetic()).any(is_word);
+    let has_word = first.split(|c: char| !c.is_alphabetic()).any(is_word) && stamp::parse(first).is_none();
     let is_log_line = line.text.contains(" INFO") || line.text.contains(" WARN") || line.text.contains(" DEBUG");
-    let is_lone_time = cells.len() == 1 && line.ended && stamp::of_line(first).is_some();
-    line.text.starts_with('#') || is_log_line || is_lone_time || has_word(first) && stamp::parse(first).is_none()
+    let is_lone_time = line.ended
+        && match layout.has_times() {
+            true => cells.len() == 1 && stamp::of_line(first).is_some(),
+            false => stamp::parse(line.text.trim()).is_some() && (cells.len() == 1 || has_word),
+        };
+    let begins_with_text = layout.columns[0].role.metric().is_none()
+        && !matches!(
+            layout.columns[0].role,
+            Role::AnyTime | Role::Stamp | Role::Date | Role::TimeOfDay | Role::Elapsed
+        );
+    let may_be_a_row =
+        cells.len() > 1 && (is_row(cells) || begins_with_text && cells[1..].iter().any(looks_like_a_value));
+    line.text.starts_with('#') || is_log_line || is_lone_time || has_word && !may_be_a_row
 }
 
 /// Makes `cells` as many as the columns, and trims them. nvidia-smi quotes nothing, so a name with commas comes in
