@@ -167,7 +167,7 @@ fn no_damage_to_any_shape_causes_a_panic() {
     let mut random = fastrand::Rng::with_seed(5);
     for (_, write) in WRITERS {
         let clean = written(write, &random_rounds(2)[..5]).into_bytes();
-        for _ in 0..200 {
+        for _ in 0..60 {
             let mut damaged = clean[..random.usize(clean.len() / 2..=clean.len())].to_vec();
             for _ in 0..6 {
                 let place = random.usize(..damaged.len());

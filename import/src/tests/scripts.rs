@@ -112,6 +112,18 @@ fn one_gpu_that_is_read_more_often_than_its_clock_ticks_stays_one() {
 }
 
 #[test]
+fn a_script_that_stalls_now_and_then_still_reads_one_gpu() {
+    let log = import(&csv("util", 88, |n| (n * 200 + n / 11 * 1000, n.to_string())));
+    assert_eq!(log.values("0", Metric::GpuUtilization).len(), 88);
+}
+
+#[test]
+fn a_scripts_time_in_front_of_nvidia_smis_is_passed_over() {
+    let log = import(&csv("gpu_id,power.draw_W", 2, |n| (n * 1000, format!("{}, 0, 7", stamp(n * 1000 + 250)))));
+    assert_eq!((offsets_ms(&log), log.values("0", Metric::PowerDraw)), (vec![250, 1250], vec![7000; 2]));
+}
+
+#[test]
 fn the_machines_memory_is_told_from_the_gpus() {
     for (header, cells) in [
         ("GPU RAM (MB),RAM (MB)", "900,30000"),
@@ -139,6 +151,14 @@ fn the_reading_itself_wins_over_figures_about_it() {
     ] {
         assert_eq!(one_row(header, "40,60").values("0", metric), [60], "{header}");
     }
+}
+
+#[test]
+fn a_reading_may_have_its_limit_beside_it_and_a_total_that_changes_is_no_size() {
+    let log = one_row("gpu_memory,gpu_power", "1.5 / 24 GB,70W / 300W");
+    assert_eq!([Metric::MemoryUsed, Metric::PowerDraw].map(|metric| log.values("0", metric)[0]), [1536, 70_000]);
+    let sums = import(&csv("util,gpu_total_mib", 9, |n| (n * 1000, format!("5,{}", 900 + n))));
+    assert_eq!(sums.report.ignored_columns, ["gpu_total_mib"]);
 }
 
 #[test]

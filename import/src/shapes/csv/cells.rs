@@ -94,6 +94,16 @@ pub fn written(cell: &str) -> Option<Written<'_>> {
     Some(Written { number: digits as f64 / POWERS[decimals.unwrap_or(0)], mark, unit })
 }
 
+/// As [`written`], but the limit may follow as it does in nvidia-smi's table: `900MiB / 15360MiB`.
+pub fn reading(cell: &str) -> Option<Written<'_>> {
+    written(cell).or_else(|| {
+        let (value, limit) = cell.split_once('/')?;
+        let limit = written(limit.trim())?;
+        let value = written(value.trim()).filter(|value| value.number <= 2.0 * limit.number)?;
+        Some(Written { unit: if value.unit.is_empty() { limit.unit } else { value.unit }, ..value })
+    })
+}
+
 fn written_in_any_way(cell: &str) -> Option<Written<'_>> {
     let text = cell.trim_end_matches(|c: char| !c.is_ascii_digit());
     let unit = cell[text.len()..].trim().trim_start_matches('.');
@@ -141,7 +151,7 @@ impl Notation {
         if is_special && let Some(value) = special(cell, metric) {
             return Ok(Some(value));
         }
-        let Some(Written { number, mark, unit }) = written(cell) else {
+        let Some(Written { number, mark, unit }) = reading(cell) else {
             return match is_absent(cell) {
                 true => Ok(flag(cell).filter(|_| metric.info().unit == "flag").map(f64::from)),
                 false => Err(Unreadable),

@@ -93,6 +93,10 @@ impl<'a> Column<'a> {
             (Some(_), _) => Some("pci.bus_id"),
             (_, Some(Stamp::TimeOfDay(_))) => Some("time"),
             (_, Some(_)) => Some("timestamp"),
+            // The mask of the reasons that a GPU supports is full.
+            _ if self.first.starts_with("0x00000000") && !self.first.ends_with("FF") => {
+                Some("clocks_event_reasons.active")
+            }
             _ if is_state => Some("pstate"),
             _ => FAMILIES.iter().any(|family| self.first.starts_with(family)).then_some("gpu_name"),
         }

@@ -35,9 +35,7 @@ impl Column {
     fn new(heading: &str, is_named: bool) -> Result<Self, String> {
         let (name, unit) = names::name_and_unit(heading);
         let words = Words::of(heading);
-        // These of nvidia-smi's are all known, so `power.min_limit` is not to be guessed at.
-        let is_not_kept = ["power.", "clocks."].iter().any(|family| name.starts_with(family));
-        let listed = names::listed_role(name).or(is_not_kept.then_some(Role::Ignored));
+        let listed = names::listed_role(name);
         let is_exact = match listed {
             Some(Role::Metric { rank: 1.., .. }) => {
                 is_named
@@ -144,8 +142,11 @@ impl Layout {
             column.role == Role::AnyGpu && layout.columns.iter().any(|other| other.words.has(Word::Host))
         };
         if !layout.columns.iter().any(|column| column.role.is_data() || is_bare_gpu(column)) {
+            let is_wide = layout.columns.iter().any(|column| column.gpu.is_some());
+            let names =
+                if is_wide { "timestamp, gpu0_util, gpu1_power_w and the like, or - to skip one" } else { NAMING };
             return Err(format!(
-                "has no column that gpulore knows as a GPU's. Name all {width} with --columns: {NAMING}"
+                "has no column that gpulore knows as a GPU's. Name all {width} with --columns: {names}"
             ));
         }
         Ok(layout)

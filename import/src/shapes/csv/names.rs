@@ -169,7 +169,7 @@ const VOCABULARY: [(Word, &str); 49] = [
     (Word::Ram, "ram 内存"),
     (Word::Memory, "memory mem"),
     (Word::VideoMemory, "vram gmem fb hbm 显存"),
-    (Word::Utilization, "utilization utilisation util utils load busy 利用率 使用率 占用率"),
+    (Word::Utilization, "utilization utilisation util utils load busy activity 利用率 使用率 占用率"),
     (Word::Usage, "usage use"),
     (Word::Used, "used draw consumption consumed occupied 已用 使用 使用量 占用"),
     (Word::Total, "total tot capacity 总 总量"),
@@ -178,7 +178,7 @@ const VOCABULARY: [(Word, &str); 49] = [
     (Word::Speed, "speed"),
     (Word::Rate, "rate"),
     (Word::Temperature, "temperature temp 温度"),
-    (Word::Power, "power pwr pow 功率 功耗"),
+    (Word::Power, "power pwr pow wattage 功率 功耗"),
     (Word::Limit, "limit cap"),
     (Word::Clock, "clock clocks clk freq frequency"),
     (Word::Core, "core sm graphics gr gfx compute"),
@@ -301,7 +301,8 @@ impl Words {
     pub fn looks_like_a_reading(&self) -> bool {
         use Word::*;
         let measures = [Memory, VideoMemory, Utilization, Usage, Temperature, Power, Clock, Fan];
-        !self.has(Host) && measures.into_iter().any(|word| self.has(word))
+        let has_a_gpus_unit = self.has(Gpu) && self.unit().is_some() && self.time_unit().is_none();
+        !self.has(Host) && (has_a_gpus_unit || measures.into_iter().any(|word| self.has(word)))
     }
 
     pub fn role(&self) -> Role {

@@ -16,6 +16,8 @@ use crate::options::LogOptions;
 const MOST_GIB: f64 = 300.0;
 const MOST_MIB: f64 = 400_000.0;
 const MOST_KIB: f64 = 400_000_000.0;
+/// Of the GPUs in one log.
+const MOST_SIZES: usize = 4;
 
 /// The error continues "it is a CSV, and".
 pub fn all(survey: Survey, options: &LogOptions) -> Result<Vec<Known>, String> {
@@ -139,6 +141,8 @@ fn reading(layout: &mut Layout, position: usize, seen: &Seen) -> Result<(), Stri
         column.leave_out("its values are not those of such a reading");
     } else if metric == Metric::MemoryUtilization && has_fraction {
         column.leave_out("it seems to say how full the memory is, not how busy its bus is");
+    } else if metric == Metric::MemoryTotal && sample.chunk_by(|a, b| a == b).count() > MOST_SIZES {
+        column.leave_out("it changes, so it is a sum and not the memory's size");
     } else if column.words.has(Word::Max) && seen.falls + seen.rises > 0 {
         column.leave_out("it changes, so it is a peak and not a limit");
     }

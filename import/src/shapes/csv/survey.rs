@@ -64,7 +64,7 @@ impl Seen {
         let may_be_time = column.role == Role::AnyTime
             || column.role == Role::Ignored && self.cells <= self.stamps + self.dates + self.times_of_day + 3;
         self.durations += u64::from(column.role == Role::AnyTime && stamp::duration_ms(cell).is_some());
-        if may_be_time && let Some(stamp) = stamp::parse(cell) {
+        if may_be_time && let Some(stamp) = stamp::parse(cell).filter(|stamp| !is_only_a_count(*stamp, cell, column)) {
             date_order.see(stamp);
             self.see_time(match stamp {
                 Stamp::Unix { at, .. } => at.0,
@@ -84,7 +84,7 @@ impl Seen {
             self.has_zone |=
                 matches!(stamp, Stamp::Unix { .. } | Stamp::Dated(_, Clock { zone: Zone::MinutesFromUtc(_), .. }));
         } else if column.role != Role::Ignored {
-            match cells::written(cell) {
+            match cells::reading(cell) {
                 Some(written) => self.see_number(cell, written),
                 None => self.cells -= u64::from(column.role.metric().is_some() && cells::is_absent(cell)),
             }
@@ -127,6 +127,17 @@ impl Seen {
     pub fn mostly(&self, count: u64) -> bool {
         2 * count > self.cells
     }
+}
+
+/// Ten digits are a Unix time in seconds, but under `time_us` they are half an hour.
+fn is_only_a_count(stamp: Stamp, cell: &str, column: &Column) -> bool {
+    let digits_of_unix_time = match column.words.unit() {
+        Some("ms") => 13,
+        Some("us") => 16,
+        Some("ns") => 19,
+        _ => 0,
+    };
+    matches!(stamp, Stamp::Unix { .. }) && cell.len() < digits_of_unix_time
 }
 
 /// What was seen under one header.

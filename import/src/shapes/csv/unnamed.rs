@@ -149,10 +149,20 @@ impl Unnamed {
         has_no_pauses && (!USUAL_COUNTS.contains(&size) || is_one_chip || readings().any(|(_, values)| drifts(values)))
     }
 
+    /// Whether bursts of `size` are only a script that stops now and then, as to save its file.
+    fn stalls_every(&self, size: usize) -> bool {
+        const SLOWER_THAN_A_ROUND_MS: i64 = 50;
+        let drifts = |values: &Vec<f64>| distance(values, 1) < distance(values, size);
+        !USUAL_COUNTS.contains(&size)
+            && self.gap_quantile_ms(0.4) >= Some(SLOWER_THAN_A_ROUND_MS)
+            && self.values.values().any(drifts)
+    }
+
     /// The error continues "it is a CSV whose rows".
     pub fn expect_one_gpu(&self) -> Result<OneGpu, String> {
         let cycle = self.cycle();
-        let burst = self.burst_size().filter(|size| cycle.is_some() || !self.is_quicker_than_its_clock(*size));
+        let is_of_one = |size: usize| self.is_quicker_than_its_clock(size) || self.stalls_every(size);
+        let burst = self.burst_size().filter(|size| cycle.is_some() || !is_of_one(*size));
         let (size, how) = match (burst, cycle) {
             (Some(size), _) => (size, "come in bursts"),
             (_, Some(size)) => (size, "have values that go round in a cycle"),

@@ -365,6 +365,8 @@ fn fit<'a>(layout: &Layout, cells: &mut Cells<'a>, separator: u8, joined: &'a mu
         let fraction = cells.remove(1);
         *joined = format!("{}.{fraction}", cells[0]);
         cells[0] = joined;
+    } else if count == width + 1 && has_a_time_too_many(layout, cells) {
+        cells.remove(0);
     } else if count > width {
         let name = layout.position(Role::ProcessName).or(layout.position(Role::GpuName)).filter(|_| !layout.is_export);
         let name = name.ok_or_else(misfit)?;
@@ -382,6 +384,14 @@ fn fit<'a>(layout: &Layout, cells: &mut Cells<'a>, separator: u8, joined: &'a mu
         *cell = cell.trim_ascii();
     }
     Ok(())
+}
+
+/// A script puts its own time before nvidia-smi's, and its header names only one.
+fn has_a_time_too_many(layout: &Layout, cells: &[&str]) -> bool {
+    let is_a_time = |column: &Column| matches!(column.role, Role::AnyTime | Role::Stamp);
+    let is_dated = |cell: &&str| holds_time_of_day(cell) && matches!(stamp::parse(cell.trim()), Some(Stamp::Dated(..)));
+    matches!(&layout.columns[..], [first, second, ..] if is_a_time(first) && !is_a_time(second))
+        && cells[..2].iter().all(is_dated)
 }
 
 /// `date --iso-8601=ns` puts a comma before its fraction, as in `2026-03-01T14:05:09,123456789+01:00`.
