@@ -329,6 +329,9 @@ fn start_source(settings: &Settings, role: Role, store: &Arc<Store>, engine: &mu
     }
     let collector = Collector::start(collector_settings, known, store.clone(), store.clone(), clock);
     collector.watch_allocations(allocations);
+    if recording.lets_gpus_sleep() {
+        collector.let_gpus_sleep(recording.sys_root.clone());
+    }
     engine.live = collector.clone();
     engine.health.push(collector.clone());
     Ok(Source::Gpus(collector))

@@ -96,6 +96,12 @@ pub struct RecordingSettings {
     /// Where the owners of processes are read
     #[arg(long, value_name = "DIR", default_value = "/proc")]
     pub proc_root: PathBuf,
+    /// Leave idle GPUs that can suspend alone, which saves a laptop's battery. auto: on a machine with a battery
+    #[arg(long, value_name = "WHEN", default_value = "auto")]
+    let_gpus_sleep: When,
+    /// Where batteries and the GPUs' power states are read
+    #[arg(long, value_name = "DIR", default_value = "/sys")]
+    pub sys_root: PathBuf,
     /// Where XIDs are read: the device, or a growing file in its format
     #[arg(long, value_name = "FILE", default_value = "/dev/kmsg")]
     pub kernel_log: PathBuf,
@@ -114,6 +120,13 @@ pub struct RecordingSettings {
     /// The time that one exported point stands for. With --fleet-url, the step that the nodes use
     #[arg(long = "otlp-step", value_name = "DURATION", default_value = "15s", value_parser = duration(SECOND_MS, HOUR_MS))]
     pub otlp_step_ms: i64,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum When {
+    Auto,
+    Always,
+    Never,
 }
 
 #[derive(Clone, Args)]
@@ -169,6 +182,14 @@ impl AccessSettings {
 }
 
 impl RecordingSettings {
+    pub fn lets_gpus_sleep(&self) -> bool {
+        match self.let_gpus_sleep {
+            When::Auto => gpulore_collector::has_battery(&self.sys_root),
+            When::Always => true,
+            When::Never => false,
+        }
+    }
+
     pub fn host_name(&self) -> String {
         self.host_name.clone().unwrap_or_else(machine_name)
     }

@@ -1,5 +1,6 @@
 //! The collector as its owner sees it. It starts the threads, answers from what they have reported, and stops them.
 
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -21,6 +22,7 @@ use crate::nvml::NvmlDriver;
 use crate::outlet::Outlet;
 use crate::owner::Resolver;
 use crate::poll;
+use crate::power::PowerStates;
 use crate::settings::Settings;
 use crate::source::Polled;
 use crate::state::{self, Machine, Tracker};
@@ -51,6 +53,7 @@ pub struct Collector {
     accounts: Option<Arc<Polled>>,
     schedulers: OnceLock<Arc<Polled>>,
     allocations: Arc<Mutex<Allocations>>,
+    power_states: OnceLock<Arc<Polled>>,
     watchdog: Arc<Polled>,
     first_polls_due: OnceLock<Instant>,
     is_hurried: AtomicBool,
@@ -95,11 +98,17 @@ impl Collector {
             context,
             tracker,
             resolver,
+            power_states: OnceLock::new(),
             watchdog,
             first_polls_due: OnceLock::new(),
             is_hurried: AtomicBool::new(false),
             is_stopped: AtomicBool::new(false),
         })
+    }
+
+    /// From now on, lets go of NVML while the GPUs are idle and may suspend, and watches them through `sys_root`.
+    pub fn let_gpus_sleep(&self, sys_root: PathBuf) {
+        self.power_states.get_or_init(|| Polled::start(PowerStates::new(self.tracker.clone(), sys_root)));
     }
 
     /// Begins to read allocations from the sources that `settings` name, if they name any. Only the first call counts.
@@ -161,7 +170,7 @@ impl Collector {
     }
 
     fn polled(&self) -> impl Iterator<Item = &Arc<Polled>> {
-        [&self.kernel_log, &self.host].into_iter().chain(&self.accounts).chain(self.schedulers.get())
+        [&self.kernel_log, &self.host].into_iter().chain(&self.accounts).chain(self.schedulers.get()).chain(self.power_states.get())
     }
 
     /// Lets go of NVML for `for_ms`, and returns once it has. If it cannot, recording goes on.

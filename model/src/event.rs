@@ -23,6 +23,7 @@ pub enum EventKind {
     Gap,
     ProcessStarted,
     ProcessExited,
+    Sleep,
 }
 
 impl EventKind {

@@ -38,7 +38,7 @@ macro_rules! instruments {
 }
 
 instruments! {
-    GPU_UP Gauge "gpulore.gpu.up" "" "1 while the GPU is observed, 0 while it should be and is not";
+    GPU_UP Gauge "gpulore.gpu.up" "" "1 while the GPU is observed or asleep, 0 while it should be and is not";
     GPU_DOWN Gauge "gpulore.gpu.down" "" "1, with the status, while the GPU is not observed";
     GPU_INFO Gauge "gpulore.gpu.info" "" "1, with the GPU's model, serial number and driver";
     GPU_SEEN Gauge "gpulore.gpu.seen" "ms" "Unix time at which the GPU's exported history begins and ends";

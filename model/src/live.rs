@@ -19,6 +19,15 @@ pub enum GpuStatus {
     Missing,
     // No sample at the time asked.
     Unobserved,
+    // Idle, and left alone so that it can suspend.
+    Asleep,
+}
+
+impl GpuStatus {
+    /// Whether all is as it should be, even if there is no reading.
+    pub fn is_well(self) -> bool {
+        matches!(self, Self::Ok | Self::Asleep)
+    }
 }
 
 /// Why a reading, a process list or a whole GPU gives nothing.

@@ -33,6 +33,7 @@ mod rows;
 mod schema;
 mod select;
 mod series;
+mod sleep;
 mod spelling;
 mod subjects;
 mod tools;

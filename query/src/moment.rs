@@ -15,6 +15,7 @@ use crate::number::{Number, whole};
 use crate::period::note_nothing_observed;
 use crate::render::Text;
 use crate::select::{Which, named, physical};
+use crate::sleep::asleep_ms;
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 pub(crate) struct At {
@@ -137,8 +138,18 @@ impl Moment {
             reading: Some(reading),
             processes: None,
         };
-        let states: HashMap<_, _> =
+        let mut states: HashMap<_, _> =
             ids.into_iter().zip(readings).filter_map(|(id, reading)| Some((id, observed(reading?)))).collect();
+        let unread: Vec<Gpu> = gpus.iter().filter(|gpu| !states.contains_key(&gpu.id)).cloned().collect();
+        for (gpu, _) in
+            unread.iter().zip(asleep_ms(context, &unread, Window::new(at, at + 1))?).filter(|(_, ms)| *ms > 0)
+        {
+            let processes = Some(Err("it was asleep".into()));
+            states.insert(
+                gpu.id,
+                State { status: GpuStatus::Asleep, last_seen: None, detail: None, reading: None, processes },
+            );
+        }
         known.retain(|gpu| !gpu.is_mig() || states.contains_key(&gpu.id));
         if states.is_empty() {
             note_nothing_observed(context, &format!("at {at}, or only its hour's summary is left"))?;
@@ -153,6 +164,10 @@ impl Moment {
             (GpuStatus::Missing, "The driver no longer has"),
             (GpuStatus::Unobserved, "No sample at that time of"),
         ];
+        let asleep: Vec<&Gpu> = self.gpus.iter().filter(|gpu| self.state(gpu).status == GpuStatus::Asleep).collect();
+        if !asleep.is_empty() {
+            context.note(format!("Idle and asleep, so not read: {}.", named(&asleep, &self.gpus)));
+        }
         for (status, reason) in reasons {
             let gpus: Vec<&Gpu> = self.gpus.iter().filter(|gpu| self.state(gpu).status == status).collect();
             if let Some(first) = gpus.first().filter(|_| !self.states.is_empty()) {

@@ -12,6 +12,7 @@ use crate::jobs::{Catalogue, Job, find};
 use crate::number::Number;
 use crate::render::Text;
 use crate::select::{Which, listed, named, physical};
+use crate::sleep::asleep_ms;
 use crate::{Error, ErrorKind, Recording};
 
 /// A GPU that reports none of these was not observed. Each alone is missing on some GPU or in some log.
@@ -126,6 +127,8 @@ pub(crate) struct Period {
     pub observed_ms: Vec<i64>,
     lead: Metric,
     lead_detail: Detail,
+    /// For each of `gpus`. Empty where all were observed throughout.
+    asleep_ms: Vec<i64>,
     /// The one that was asked about.
     pub job: Option<Job>,
 }
@@ -190,6 +193,7 @@ impl Period {
             resolution_ms: 0,
             lead: Metric::GpuUtilization,
             lead_detail: Detail::Mean,
+            asleep_ms: Vec::new(),
             job,
         })
     }
@@ -211,7 +215,16 @@ impl Period {
             context.note("Only hourly summaries are left of this time, so the window was widened to whole hours.");
             self.probe(context, querier)?;
         }
-        if self.observed_ms.iter().all(|&ms| ms == 0) {
+        if !self.observed_less_than(context, COMPLETE_COVERAGE).is_empty() {
+            self.asleep_ms = asleep_ms(context, &self.gpus, self.window)?;
+        }
+        let longest_sleep_ms = self.asleep_ms.iter().copied().max().filter(|ms| *ms > 0);
+        if let Some(ms) = longest_sleep_ms {
+            let gpus = self.name((0..self.gpus.len()).filter(|&place| self.asleep_ms[place] > 0));
+            let time = format_duration_ms(if ms > SECOND_MS { ms - ms % SECOND_MS } else { ms });
+            context.note(format!("{gpus} slept for {time} of the window. The figures are of the time awake."));
+        }
+        if longest_sleep_ms.is_none() && self.observed_ms.iter().all(|&ms| ms == 0) {
             note_nothing_observed(context, "in this window")?;
         } else if let short = self.observed_less_than(context, COMPLETE_COVERAGE)
             && let Some(least) = short.iter().map(|&place| self.coverage(self.observed_ms[place])).reduce(f64::min)
@@ -279,7 +292,7 @@ impl Period {
         // The tick that is being read right now is not a gap.
         let interval_ms = self.gpus[place].interval_ms;
         let under_way_ms = if covered_ms > 0 && reaches(self.window, context.now, 0) { interval_ms } else { 0 };
-        self.coverage(covered_ms + under_way_ms) < share
+        self.coverage(covered_ms + under_way_ms + self.asleep_ms.get(place).unwrap_or(&0)) < share
     }
 
     pub fn coverage(&self, covered_ms: i64) -> f64 {

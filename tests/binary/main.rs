@@ -27,6 +27,7 @@ mod process_trees;
 mod pty;
 mod readings;
 mod run;
+mod sleep;
 mod statuses;
 mod surfaces;
 mod top;

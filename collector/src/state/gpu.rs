@@ -126,6 +126,19 @@ impl GpuState {
         records
     }
 
+    /// Whether it does no work, and no program holds it for any.
+    pub(super) fn is_idle(&self) -> bool {
+        const DISPLAY_SERVERS_MIB: i64 = 100;
+        let value = |metric| self.values.get(&metric).and_then(|latest| latest.value.ok());
+        let is_unheld = match &self.processes {
+            Some(Ok(Processes { list, lacks: None })) => !list.processes.iter().any(|row| row.process.is_holder()),
+            _ => value(Metric::MemoryUsed).is_some_and(|mib| mib < DISPLAY_SERVERS_MIB),
+        };
+        let is_coding =
+            [Metric::EncoderUtilization, Metric::DecoderUtilization].into_iter().any(|it| value(it) > Some(0));
+        self.status == Some(GpuStatus::Ok) && value(Metric::GpuUtilization) == Some(0) && is_unheld && !is_coding
+    }
+
     /// For when its thread has ended, or has yet to start.
     pub(super) fn expect_first_reading(&mut self) {
         self.heard = None;

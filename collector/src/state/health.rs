@@ -18,7 +18,7 @@ const XID_SILENCE: Duration = Duration::from_secs(5);
 
 pub(crate) fn sources(machine: &Machine, in_host_pid_namespace: bool) -> Vec<SourceHealth> {
     let mut sources = vec![driver(machine), xid_stream(machine), processes(machine, in_host_pid_namespace)];
-    if idleness(machine).is_none() {
+    if idleness(machine).is_none() && !machine.sleep.is_resting() {
         sources.extend([readings(machine), gpm(machine), pacing(machine)]);
     }
     sources
@@ -28,7 +28,7 @@ pub(crate) fn not_ready(machine: &Machine) -> Option<String> {
     idleness(machine).or_else(|| {
         let why = if machine.is_settling() {
             FIRST_READING
-        } else if working(machine).next().is_some() {
+        } else if working(machine).next().is_some() || machine.sleep.is_resting() {
             return None;
         } else if machine.indices.is_empty() {
             "the NVIDIA driver has no GPU"
@@ -60,6 +60,7 @@ fn idleness(machine: &Machine) -> Option<String> {
 
 fn driver(machine: &Machine) -> SourceHealth {
     let info = match (idleness(machine), &machine.phase) {
+        _ if machine.sleep.is_resting() => return SourceHealth::new("nvml", true, "unloaded while the GPUs sleep"),
         (None, Phase::Up(info)) => info,
         (cause, _) => {
             return SourceHealth::new("nvml", false, cause.unwrap_or("the NVIDIA driver is being loaded".into()));
@@ -77,7 +78,7 @@ fn driver(machine: &Machine) -> SourceHealth {
 }
 
 fn xid_stream(machine: &Machine) -> SourceHealth {
-    let is_stuck = machine.uptime.running > machine.xids_polled + XID_SILENCE;
+    let is_stuck = !machine.sleep.is_resting() && machine.uptime.running > machine.xids_polled + XID_SILENCE;
     let trouble = idleness(machine)
         .or_else(|| is_stuck.then(|| "the driver's event call has not returned".into()))
         .or_else(|| troubles(machine, |gpu| gpu.xid_stream.map(|fault| fault.to_string())));

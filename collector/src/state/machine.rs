@@ -10,6 +10,7 @@ use gpulore_model::{Cause, DriverState, Event, EventKind, Gpu, GpuKey, GpuStatus
 
 use super::gpu::{GpuState, Uptime, shelf_life};
 use super::messages::{Effect, Epoch, Report, Saved, Totals};
+use super::sleep::{Power, Sleep, Step};
 use super::status::{self, Index, Silent};
 use crate::bus::BusAddress;
 use crate::context::Now;
@@ -39,6 +40,7 @@ pub(crate) struct Machine {
     phase_began: (Timestamp, Duration),
     pub(super) paused_until: Option<Timestamp>,
     pub(super) stopped: bool,
+    pub(super) sleep: Sleep,
     pub(super) indices: Vec<Index>,
     pub(super) gpus: BTreeMap<GpuKey, GpuState>,
     /// The indices at which the driver counts a GPU that has never been identified.
@@ -59,6 +61,7 @@ impl Machine {
             phase_began: (now.wall, Duration::ZERO),
             paused_until: None,
             stopped: false,
+            sleep: Sleep::default(),
             indices: Vec::new(),
             gpus: known.into_iter().filter_map(GpuState::expected).collect(),
             nameless: Silent::new(),
@@ -181,7 +184,7 @@ impl Machine {
     fn drop_readings(&mut self) {
         for gpu in self.gpus.values_mut() {
             gpu.expect_first_reading();
-            gpu.status = gpu.status.map(|status| if status == GpuStatus::Ok { GpuStatus::Stale } else { status });
+            gpu.status = gpu.status.map(|status| if status.is_well() { GpuStatus::Stale } else { status });
         }
         self.effects.push(Effect::EndUnobserved(None, self.now.wall));
     }
@@ -196,6 +199,7 @@ impl Machine {
         self.saved.pause_ends = Some(self.now.since_boot.saturating_add(length));
         self.save();
         self.epoch.0 += 1;
+        self.sleep.interrupt();
         self.drop_readings();
         let event = gap(self.now.wall, Cause::Paused, "Nothing is recorded while gpulore is paused.");
         self.effects.push(Effect::Begin(None, event));
@@ -217,6 +221,50 @@ impl Machine {
         }
     }
 
+    /// The GPUs that the driver had when it was last loaded.
+    fn present(&self) -> impl Iterator<Item = (&GpuKey, &GpuState)> {
+        self.gpus.iter().filter(|(_, gpu)| gpu.status.is_some_and(|status| status != GpuStatus::Missing))
+    }
+
+    pub(crate) fn addresses(&self) -> Vec<Option<BusAddress>> {
+        self.present().map(|(_, gpu)| gpu.info.pci_bus_id.as_deref().and_then(BusAddress::parse)).collect()
+    }
+
+    /// Takes the power state at each of [`Self::addresses`], and says what is being done about sleep.
+    pub(crate) fn see_power(&mut self, powers: &[Power]) -> &'static str {
+        let are_idle = self.is_watching() && self.nameless.is_empty() && self.present().all(|(_, gpu)| gpu.is_idle());
+        let interval = Duration::from_millis(self.settings.interval_ms as u64);
+        let keys: Vec<GpuKey> = self.present().map(|(key, _)| key.clone()).collect();
+        let now = self.now.wall;
+        match self.sleep.see(powers, are_idle, self.uptime.running, interval) {
+            Some(Step::LetGo) => {
+                self.epoch.0 += 1;
+                self.drop_readings();
+                for key in keys {
+                    self.gpus.entry(key.clone()).and_modify(|gpu| gpu.status = Some(GpuStatus::Asleep));
+                    let event = Event::new(now, EventKind::Sleep, Info, "The GPU is idle, and is left alone to sleep.");
+                    self.effects.push(Effect::Begin(Some(key), event));
+                }
+            }
+            Some(Step::TakeUp) => self.enter(Phase::Loading),
+            Some(Step::GiveUp(waited)) => {
+                let start = now - waited.as_millis() as i64;
+                let message = "Nothing was recorded while gpulore waited in vain for the idle GPUs to suspend.";
+                self.effects.push(Effect::EndUnobserved(None, start));
+                self.effects
+                    .push(Effect::Raise(None, Event { ended_at: Some(now), ..gap(start, Cause::Paused, message) }));
+                self.enter(Phase::Loading);
+            }
+            None => {}
+        }
+        match self.sleep.is_resting() {
+            true if powers.contains(&Power::Awake) => "the GPUs are left alone, and have yet to suspend",
+            true => "the GPUs are suspended",
+            false if powers.contains(&Power::AlwaysOn) => "a GPU here may not suspend, so all are read without a break",
+            false => "the GPUs are left alone once they are idle",
+        }
+    }
+
     pub(crate) fn stop(&mut self) {
         self.stopped = true;
         self.epoch.0 += 1;
@@ -228,7 +276,9 @@ impl Machine {
             return Ok(());
         };
         let key = key.clone();
-        if self.is_watching() && gpu.status.is_some_and(|status| status != GpuStatus::Missing) {
+        if (self.is_watching() || self.sleep.is_resting())
+            && gpu.status.is_some_and(|status| status != GpuStatus::Missing)
+        {
             return Err(format!(
                 "the driver still counts {}. Only a GPU that has been removed can be forgotten",
                 key.id
@@ -343,7 +393,12 @@ impl Machine {
     }
 
     fn is_watching(&self) -> bool {
-        self.paused_until.is_none() && !self.stopped && matches!(self.phase, Phase::Up(_))
+        !self.has_let_go() && !self.stopped && matches!(self.phase, Phase::Up(_))
+    }
+
+    /// Whether the driver is to stay unloaded for now.
+    pub(super) fn has_let_go(&self) -> bool {
+        self.paused_until.is_some() || self.sleep.is_resting()
     }
 
     /// For how long a driver call for this GPU has been outstanding, once that is longer than it should be.
@@ -394,7 +449,7 @@ impl Machine {
             Index::Failed(_) | Index::Hidden => true,
         };
         match self.phase {
-            _ if self.paused_until.is_some() || self.stopped => false,
+            _ if self.has_let_go() || self.stopped => false,
             Phase::Loading => self.phase_age() <= LOAD_LIMIT,
             Phase::Up(_) => self.phase_age() <= FIRST_READING_LIMIT && !self.indices.iter().all(is_read),
             Phase::Down(_) => false,

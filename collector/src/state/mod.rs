@@ -9,6 +9,7 @@ mod health;
 mod inventory;
 mod machine;
 mod messages;
+mod sleep;
 mod snapshot;
 mod status;
 #[cfg(test)]
@@ -19,5 +20,6 @@ pub(crate) use health::{FIRST_READING, figures, not_ready, sources};
 pub(crate) use inventory::{KnownGpu, inventory};
 pub(crate) use machine::Machine;
 pub(crate) use messages::{Epoch, Processes, Report};
+pub(crate) use sleep::Power;
 pub(crate) use snapshot::snapshot;
 pub(crate) use tracker::{Hold, Tracker};

@@ -46,6 +46,7 @@ fn add(snapshot: &mut Snapshot, machine: &Machine, gpu: &GpuState) {
         (GpuStatus::Missing, _) => {
             Some((Absence::Failed, "the driver no longer lists it; `gpulore forget UUID` retires a removed GPU".into()))
         }
+        (GpuStatus::Asleep, _) => Some((Absence::Pending, "it is asleep, and reading it would wake it".into())),
         _ if unanswered.is_some() => Some((Absence::Failed, "a driver call for it has not returned".into())),
         _ => Some((Absence::Pending, pause(machine).unwrap_or("gpulore has only just gone on recording".into()))),
     };

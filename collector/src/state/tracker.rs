@@ -111,10 +111,10 @@ impl Tracker {
         machine.epoch == epoch
     }
 
-    /// Waits out a pause before the driver is loaded. `None` once the collector has stopped.
+    /// Waits out a pause, or the GPUs' sleep, before the driver is loaded. `None` once the collector has stopped.
     pub(crate) fn await_turn(self: &Arc<Self>) -> Option<(Epoch, Hold)> {
         let mut machine = self.machine.lock();
-        self.changed.wait_while(&mut machine, |machine| machine.paused_until.is_some() && !machine.stopped);
+        self.changed.wait_while(&mut machine, |machine| machine.has_let_go() && !machine.stopped);
         (!machine.stopped).then(|| {
             *self.holds.lock() += 1;
             (machine.epoch, Hold(self.clone()))

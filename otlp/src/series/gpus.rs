@@ -28,7 +28,7 @@ pub struct Presence<'a> {
 pub fn add_presence(points: &mut Points, gpu: &Attributes, info: &GpuInfo, statuses: &[(Timestamp, GpuStatus)]) {
     let (up, described) = (gpu.series(exported::GPU_UP), describe(gpu, info).series(exported::GPU_INFO));
     for &(at, status) in statuses {
-        points.add(&up, at, f64::from(status == GpuStatus::Ok));
+        points.add(&up, at, f64::from(status.is_well()));
         points.add(&described, at, 1.0);
         if status != GpuStatus::Ok {
             points.add(&gpu.clone().with(key::STATUS, exported::word(status)).series(exported::GPU_DOWN), at, 1.0);

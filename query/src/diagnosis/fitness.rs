@@ -90,9 +90,9 @@ impl Fitness {
 
         let physical = || present.snapshot.gpus.iter().filter(|gpu| gpu.info.mig.is_none());
         let is_explained = |gpu: &LiveGpu| gpu.info.uuid.as_ref().is_some_and(|uuid| explained.contains(uuid));
-        reasons.extend(physical().filter(|gpu| gpu.status != GpuStatus::Ok && !is_explained(gpu)).map(unobserved));
+        reasons.extend(physical().filter(|gpu| !gpu.status.is_well() && !is_explained(gpu)).map(unobserved));
         reasons.extend(physical().filter_map(why_unchecked));
-        let gpu_count = physical().filter(|gpu| gpu.status == GpuStatus::Ok).count();
+        let gpu_count = physical().filter(|gpu| gpu.status.is_well()).count();
         if physical().next().is_none() {
             reasons.extend((!has_no_driver).then(|| why_no_gpus(machine, &present)));
         } else {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use gpulore_model::exported::word;
 use gpulore_model::time::{DAY_MS, SECOND_MS};
-use gpulore_model::{Action, Episode, FindingKind, Gpu, GpuStatus, Metric, ProcessKind, Severity, Timestamp, Trouble};
+use gpulore_model::{Action, Episode, FindingKind, Gpu, Metric, ProcessKind, Severity, Timestamp, Trouble};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -306,7 +306,7 @@ fn examine(
 fn unobserved_now<'a>(gpus: &'a [Gpu], present: Option<&Present>) -> Vec<&'a Gpu> {
     let all = present.iter().flat_map(|present| &present.snapshot.gpus);
     let answering: std::collections::HashSet<_> =
-        all.filter(|live| live.status == GpuStatus::Ok).map(|live| (&live.host, &live.info.uuid)).collect();
+        all.filter(|live| live.status.is_well()).map(|live| (&live.host, &live.info.uuid)).collect();
     let is_expected = |gpu: &&Gpu| !gpu.imported && !gpu.retired;
     gpus.iter().filter(is_expected).filter(|gpu| !answering.contains(&(&gpu.host, &gpu.info.uuid))).collect()
 }

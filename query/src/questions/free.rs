@@ -219,12 +219,14 @@ fn candidates<'a>(context: &Context, moment: &'a Moment, inventory: &'a [Gpu]) -
             Some(jobs) => (!jobs.is_empty()).then(|| format!("it is allocated to {}", jobs.join(", "))),
             None => has_a_scheduler.then(|| "it may be allocated: its allocations are not known".into()),
         };
-        let is_observed = state.status == GpuStatus::Ok && !gpu.imported;
+        // Any program that held it would keep it awake.
+        let is_asleep = state.status == GpuStatus::Asleep;
+        let is_observed = state.status.is_well() && !gpu.imported;
         let unobserved = (!is_observed).then(|| format!("it is {}", word(state.status)));
         Candidate {
             gpu,
             stored: stored.get(&(&gpu.host, &gpu.info.uuid)).copied(),
-            holders: (holders > 0 || (list.is_ok() && is_whole)).then_some(holders),
+            holders: (holders > 0 || (list.is_ok() && is_whole) || is_asleep).then_some(holders),
             processes: own.count(),
             used_mib: state.value(Metric::MemoryUsed),
             free_mib: state.memory_free_mib(),

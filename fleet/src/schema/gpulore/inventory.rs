@@ -184,6 +184,8 @@ impl Inventory {
                 *status = [GpuStatus::Missing, GpuStatus::Lost].into_iter().find(was).unwrap_or(GpuStatus::Stale);
             } else if is_fresh {
                 *status = GpuStatus::Ok;
+            } else if down.contains(&(gpu.id, &*exported::word(GpuStatus::Asleep))) {
+                *status = GpuStatus::Asleep;
             }
             // Its node is there and says nothing of it, so it has been forgotten or hidden.
             gpu.retired = !*is_reported && !is_fresh && reporting.contains(&gpu.host);

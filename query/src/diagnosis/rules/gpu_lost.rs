@@ -189,7 +189,7 @@ fn present_state(case: &Case) -> Option<&'static str> {
         _ if case.gpu.retired => None,
         Some(GpuStatus::Lost) => Some("has stopped answering the driver"),
         Some(GpuStatus::Missing) => Some("is missing: the driver no longer has it"),
-        Some(GpuStatus::Ok) => None,
+        Some(GpuStatus::Ok | GpuStatus::Asleep) => None,
         _ if case.gpu.displaced && case.gpu.recorded.is_none_or(|all| all.end < case.span.end) => {
             Some("is missing: the driver no longer had it when last asked")
         }
