@@ -192,7 +192,7 @@ pub struct ImportArguments {
     /// The time between two rounds of a log without times
     #[arg(long = "every", value_name = "DURATION", requires = "start", value_parser = duration(1, 7 * DAY_MS))]
     pub every_ms: Option<i64>,
-    /// How to read a date such as 01/02/2026: dmy or mdy
+    /// How to read a date such as 01/02/2026 or 26/03/14: dmy, mdy or ymd
     #[arg(long, value_name = "ORDER")]
     pub date_order: Option<DateOrder>,
 }

@@ -108,7 +108,8 @@ impl Collector {
 
     /// From now on, lets go of NVML while the GPUs are idle and may suspend, and watches them through `sys_root`.
     pub fn let_gpus_sleep(&self, sys_root: PathBuf) {
-        self.power_states.get_or_init(|| Polled::start(PowerStates::new(self.tracker.clone(), sys_root)));
+        self.power_states
+            .get_or_init(|| Polled::start(PowerStates::new(self.context.clone(), self.tracker.clone(), sys_root)));
     }
 
     /// Begins to read allocations from the sources that `settings` name, if they name any. Only the first call counts.
@@ -170,7 +171,11 @@ impl Collector {
     }
 
     fn polled(&self) -> impl Iterator<Item = &Arc<Polled>> {
-        [&self.kernel_log, &self.host].into_iter().chain(&self.accounts).chain(self.schedulers.get()).chain(self.power_states.get())
+        [&self.kernel_log, &self.host]
+            .into_iter()
+            .chain(&self.accounts)
+            .chain(self.schedulers.get())
+            .chain(self.power_states.get())
     }
 
     /// Lets go of NVML for `for_ms`, and returns once it has. If it cannot, recording goes on.

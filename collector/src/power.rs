@@ -6,10 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::bus::BusAddress;
+use crate::context::Context;
 use crate::source::Source;
 use crate::state::{Machine, Power, Tracker};
 
 pub(crate) struct PowerStates {
+    context: Arc<Context>,
     tracker: Arc<Tracker>,
     sys_root: PathBuf,
 }
@@ -26,8 +28,8 @@ fn word(folder: &Path, file: &str) -> String {
 }
 
 impl PowerStates {
-    pub(crate) fn new(tracker: Arc<Tracker>, sys_root: PathBuf) -> Self {
-        Self { tracker, sys_root }
+    pub(crate) fn new(context: Arc<Context>, tracker: Arc<Tracker>, sys_root: PathBuf) -> Self {
+        Self { context, tracker, sys_root }
     }
 
     fn read(&self, address: BusAddress) -> Power {
@@ -45,6 +47,11 @@ impl Source for PowerStates {
     const PERIOD: Duration = Duration::from_millis(250);
 
     fn poll(&mut self) -> Result<String, String> {
+        // Its job may take a GPU at any moment, and is to be seen from then on.
+        if self.context.runs.is_any_under_way() {
+            self.tracker.update(|machine| machine.see_power(&[]));
+            return Ok("the GPUs are read while a run is under way".into());
+        }
         let addresses = self.tracker.read(Machine::addresses);
         let read = |address: Option<BusAddress>| address.map_or(Power::AlwaysOn, |address| self.read(address));
         let powers: Vec<Power> = addresses.into_iter().map(read).collect();

@@ -35,13 +35,11 @@ use intake::Intake;
 pub use options::{DateOrder, LogOptions};
 pub use report::{LogReport, ReadColumn, SkippedRow};
 use staging::Staging;
-use stamp::Order;
 use text::Text;
 
 /// One import of any number of files. After an error it is of no further use.
 pub struct LogImport {
     options: LogOptions,
-    date_order: Option<Order>,
     staging: Staging,
 }
 
@@ -56,16 +54,7 @@ impl LogImport {
         options.columns.take_if(|names| names.is_empty());
         shapes::check_options(&options)?;
         let host = options.host.as_deref().map(str::trim).filter(|host| !host.is_empty());
-        let date_order = options.date_order.map(|order| match order {
-            DateOrder::DayFirst => Order::DayFirst,
-            DateOrder::MonthFirst => Order::MonthFirst,
-        });
-        Ok(Self { staging: Staging::new(host.map(|host| bounded(host).into())), date_order, options })
-    }
-
-    /// Reads a date such as `26/03/14` with its year first, in place of any [`DateOrder`].
-    pub fn put_years_first(&mut self) {
-        self.date_order = Some(Order::YearFirst);
+        Ok(Self { staging: Staging::new(host.map(|host| bounded(host).into())), options })
     }
 
     /// Reads one file, plain or compressed. `name` is its path as typed, or `-` for standard input.
@@ -79,7 +68,6 @@ impl LogImport {
         let name = inert(name);
         let mut text = Text::open(&name, input)?;
         let mut intake = Intake::new(&mut self.staging, &self.options, name);
-        intake.timeline.date_order = self.date_order;
         shapes::read(&mut text, &mut intake)?;
         intake.finish()
     }

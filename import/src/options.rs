@@ -24,6 +24,12 @@ pub struct LogOptions {
 pub enum DateOrder {
     DayFirst,
     MonthFirst,
+    /// As in `26/03/14`.
+    YearFirst,
+}
+
+impl DateOrder {
+    pub(crate) const ALL: [Self; 3] = [Self::DayFirst, Self::MonthFirst, Self::YearFirst];
 }
 
 impl FromStr for DateOrder {
@@ -33,7 +39,8 @@ impl FromStr for DateOrder {
         match text.to_ascii_lowercase().as_str() {
             "dmy" => Ok(Self::DayFirst),
             "mdy" => Ok(Self::MonthFirst),
-            _ => Err("it must be dmy or mdy"),
+            "ymd" => Ok(Self::YearFirst),
+            _ => Err("it must be dmy, mdy or ymd"),
         }
     }
 }

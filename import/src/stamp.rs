@@ -8,6 +8,7 @@ use gpulore_model::time::{DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS};
 use smallvec::SmallVec;
 
 use crate::calendar::Words;
+use crate::options::DateOrder;
 
 const MAX_TEXT_BYTES: usize = 120;
 /// How many words a line may have beside its time, as in `Checked at: ...`.
@@ -30,18 +31,6 @@ pub enum Stamp {
     },
 }
 
-/// Which of a date's three numbers comes first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Order {
-    DayFirst,
-    MonthFirst,
-    YearFirst,
-}
-
-impl Order {
-    pub const ALL: [Self; 3] = [Self::DayFirst, Self::MonthFirst, Self::YearFirst];
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Date {
     /// As they are written.
@@ -54,12 +43,12 @@ pub struct Date {
 
 impl Date {
     /// The year, the month and the day.
-    pub fn in_order(self, order: Order) -> Option<[u16; 3]> {
+    pub fn in_order(self, order: DateOrder) -> Option<[u16; 3]> {
         let [a, b, c] = self.parts;
         let [year, month, day] = match order {
-            Order::DayFirst => [c, b, a],
-            Order::MonthFirst => [c, a, b],
-            Order::YearFirst => [a, b, c],
+            DateOrder::DayFirst => [c, b, a],
+            DateOrder::MonthFirst => [c, a, b],
+            DateOrder::YearFirst => [a, b, c],
         };
         let is_possible = self.may_be[order as usize] && (1..=12).contains(&month) && (1..=31).contains(&day);
         is_possible.then_some([if year < 100 { 2000 + year } else { year }, month, day])
@@ -286,20 +275,20 @@ fn take_clock(numbers: &mut SmallVec<[Number; 12]>, words: &Words) -> Option<Opt
 }
 
 fn date(numbers: &[Number], named_month: Option<u32>) -> Option<Date> {
-    let (parts, orders): ([u64; 3], &[Order]) = match (numbers, named_month) {
+    let (parts, orders): ([u64; 3], &[DateOrder]) = match (numbers, named_month) {
         ([year @ Number { digits: 4, .. }, day], Some(month))
         | ([day, year @ Number { digits: 2 | 4, .. }], Some(month)) => (
             [if year.digits == 2 { 2000 + year.value } else { year.value }, month.into(), day.value],
-            &[Order::YearFirst],
+            &[DateOrder::YearFirst],
         ),
         ([a, b, c], None) => {
             let is_year =
                 |number: &Number| number.digits == 4 || number.digits == 2 && number.value >= FIRST_SHORT_YEAR;
-            let orders: &[Order] = match (is_year(a), is_year(c)) {
-                _ if a.digits == 4 => &[Order::YearFirst],
-                (true, true) if c.digits == 2 => &Order::ALL,
-                (_, true) => &[Order::DayFirst, Order::MonthFirst],
-                (true, false) => &[Order::YearFirst],
+            let orders: &[DateOrder] = match (is_year(a), is_year(c)) {
+                _ if a.digits == 4 => &[DateOrder::YearFirst],
+                (true, true) if c.digits == 2 => &DateOrder::ALL,
+                (_, true) => &[DateOrder::DayFirst, DateOrder::MonthFirst],
+                (true, false) => &[DateOrder::YearFirst],
                 (false, false) => return None,
             };
             ([a.value, b.value, c.value], orders)
@@ -308,10 +297,10 @@ fn date(numbers: &[Number], named_month: Option<u32>) -> Option<Date> {
     };
     let mut date = Date {
         parts: parts.map(|part| part.min(u16::MAX.into()) as u16),
-        may_be: Order::ALL.map(|order| orders.contains(&order)),
+        may_be: DateOrder::ALL.map(|order| orders.contains(&order)),
         has_dots: numbers[1].after == '.',
     };
-    date.may_be = Order::ALL.map(|order| date.in_order(order).is_some());
+    date.may_be = DateOrder::ALL.map(|order| date.in_order(order).is_some());
     date.may_be.contains(&true).then_some(date)
 }
 

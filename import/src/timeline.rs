@@ -4,8 +4,8 @@ use gpulore_model::text::quoted;
 use gpulore_model::time::{DAY_MS, HOUR_MS, MINUTE_MS, TimeError, local_zone_name, parse_stamp};
 use gpulore_model::{Timestamp, Window};
 
-use crate::options::LogOptions;
-use crate::stamp::{self, Clock, Date, Order, Stamp, Zone};
+use crate::options::{DateOrder, LogOptions};
+use crate::stamp::{self, Clock, Date, Stamp, Zone};
 
 /// From September 2001. Anything earlier is the tail of a torn timestamp.
 const PLAUSIBLE: Window = Window { start: Timestamp(1_000_000_000_000), end: Timestamp::MAX };
@@ -49,7 +49,7 @@ impl OrderEvidence {
             return;
         }
         let last = self.last.replace(date);
-        for order in Order::ALL {
+        for order in DateOrder::ALL {
             let before = last.and_then(|last| last.in_order(order));
             let day_after = before.map(|[year, month, day]| [year, month, day + 1]);
             self.impossible[order as usize] += u64::from(date.in_order(order).is_none());
@@ -62,9 +62,10 @@ impl OrderEvidence {
         self.last.is_some()
     }
 
-    pub fn order(&self) -> Option<Order> {
-        let possible = || Order::ALL.into_iter().filter(|order| self.impossible[*order as usize] == 0);
-        let by_dots = possible().find(|order| *order == Order::DayFirst && self.last.is_some_and(|date| date.has_dots));
+    pub fn order(&self) -> Option<DateOrder> {
+        let possible = || DateOrder::ALL.into_iter().filter(|order| self.impossible[*order as usize] == 0);
+        let by_dots =
+            possible().find(|order| *order == DateOrder::DayFirst && self.last.is_some_and(|date| date.has_dots));
         only(possible()).or_else(|| only(possible().filter(|order| self.next_day[*order as usize] > 0))).or(by_dots)
     }
 }
@@ -76,7 +77,7 @@ fn only<T>(mut items: impl Iterator<Item = T>) -> Option<T> {
 #[derive(Clone)]
 pub struct Timeline {
     start: Option<Timestamp>,
-    pub date_order: Option<Order>,
+    pub date_order: Option<DateOrder>,
     /// The last minute that was looked up in the zone's rules, which are slow to ask.
     last_minute: Option<((Date, i64, Zone), RowTime)>,
     /// For a log that has only times of day: noon of the day that it has reached, and its last time.
@@ -93,7 +94,7 @@ impl Timeline {
     pub fn new(options: &LogOptions) -> Self {
         Self {
             start: options.start,
-            date_order: None,
+            date_order: options.date_order,
             last_minute: None,
             day: None,
             elapsed_at_start_ms: None,
@@ -175,14 +176,14 @@ impl Timeline {
 
     fn look_up(&mut self, date: Date, minute_of_day: i64, zone: Zone) -> Result<RowTime, TimeProblem> {
         let [a, b, c] = date.parts;
-        let mut readings = Order::ALL.into_iter().filter_map(|order| date.in_order(order));
+        let mut readings = DateOrder::ALL.into_iter().filter_map(|order| date.in_order(order));
         let [year, month, day] = match self.date_order {
             _ if date.is_plain() => date.parts,
             Some(order) => date.in_order(order).ok_or_else(|| {
                 TimeProblem::Row(format!("its date {a:02}/{b:02}/{c:02} is not in the order of the others, or of --date-order"))
             })?,
             None => readings.next().filter(|first| readings.all(|other| other == *first)).ok_or_else(|| {
-                let names = Order::ALL.into_iter().zip(["dmy", "mdy", "ymd"]);
+                let names = DateOrder::ALL.into_iter().zip(["dmy", "mdy", "ymd"]);
                 let flags: Vec<_> = names.filter(|(order, _)| date.in_order(*order).is_some()).map(|(_, name)| name).collect();
                 TimeProblem::File(format!(
                     "its dates, such as {a:02}/{b:02}/{c:02}, do not show which number is the day. Give --date-order {}",

@@ -6,14 +6,14 @@ use std::path::Path;
 
 use anyhow::Context;
 use gpulore_api::Operation;
-use gpulore_import::{DateOrder, LogImport, LogOptions, LogReport};
+use gpulore_import::{LogImport, LogOptions, LogReport};
 use gpulore_query::{Arguments, Call, Transport};
 use gpulore_store::ImportReport;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::common::{connect, print};
 use crate::audit::as_inert_json;
-use crate::cli::{self, ImportArguments};
+use crate::cli::ImportArguments;
 use crate::import_stream::Sender;
 use crate::owner::Connection;
 use crate::recorder::Role;
@@ -22,16 +22,7 @@ use crate::{import_report, import_summary};
 
 pub fn run(settings: &Settings, arguments: ImportArguments, as_json: bool) -> anyhow::Result<()> {
     let ImportArguments { files, host, columns, gpu_count, start, every_ms, date_order } = arguments;
-    let is_year_first = date_order == Some(cli::DateOrder::Ymd);
-    let date_order = date_order.and_then(|order| match order {
-        cli::DateOrder::Dmy => Some(DateOrder::DayFirst),
-        cli::DateOrder::Mdy => Some(DateOrder::MonthFirst),
-        cli::DateOrder::Ymd => None,
-    });
     let mut log = LogImport::new(LogOptions { host, columns, gpu_count, start, every_ms, date_order })?;
-    if is_year_first {
-        log.put_years_first();
-    }
     for path in &files {
         let (input, bytes) = open(path).with_context(|| format!("cannot read {}", path.display()))?;
         log.read(&path.to_string_lossy(), progress(bytes, "reading")?.wrap_read(input))?;

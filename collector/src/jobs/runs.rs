@@ -108,6 +108,10 @@ impl Runs {
         by_root.or_else(by_member).map(|run| run.job.clone())
     }
 
+    pub(crate) fn is_any_under_way(&self) -> bool {
+        self.runs.lock().iter().any(|run| run.claim.end.is_none())
+    }
+
     pub(super) fn all(&self) -> Vec<Run> {
         self.runs.lock().clone()
     }

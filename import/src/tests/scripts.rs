@@ -211,6 +211,8 @@ fn a_date_is_read_however_it_is_spelt_or_its_doubt_is_named() {
         let refused = refusal(&format!("time,gpu_util\n{},5\n{},6\n", times[0], times[1]));
         assert!(refused.contains(cause), "{refused}");
     }
+    let year_first = LogOptions { date_order: "ymd".parse().ok(), ..LogOptions::default() };
+    assert_eq!(import_with(year_first, &[b"time,util\n26/03/14 14:05:09,5\n"]).unwrap().report.start, afternoon);
     let over_midnight = import("time,gpu_util\n26/03/14 23:59:59,5\n26/03/15 00:00:00,6\n");
     assert_eq!(over_midnight.report.start, parse_stamp("2026-03-14 23:59:59").ok());
 }
