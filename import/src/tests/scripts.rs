@@ -170,6 +170,17 @@ fn fractions_under_a_percent_heading_are_fractions() {
 }
 
 #[test]
+fn a_last_row_of_sums_is_no_reading_and_decides_no_unit() {
+    let dated = csv("gpu_load", 3, |n| (n * 1000, "0.75".into())) + "Gesamt,2.25\n";
+    let undated = "step,gpu_load\n1,0.75\n2,0.75\n3,0.75\nTotal,2.25\n";
+    let options = LogOptions { start: Some(at(0)), every_ms: Some(1000), ..LogOptions::default() };
+    for text in [&dated, undated] {
+        let log = import_with(options.clone(), &[text.as_bytes()]).unwrap();
+        assert_eq!((log.values("0", Metric::GpuUtilization), log.report.skipped_rows), (vec![75; 3], 1));
+    }
+}
+
+#[test]
 fn a_time_since_the_start_is_read_in_any_unit() {
     for (heading, cells) in [
         ("time_us", ["0", "1800000000"]),

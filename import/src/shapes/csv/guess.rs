@@ -28,7 +28,7 @@ pub struct Guess {
 
 struct Column<'a> {
     position: usize,
-    /// The first cell that says something.
+    /// The first cell that says something, and is not torn.
     first: &'a str,
     /// `None` unless it holds numbers.
     unit: Option<&'a str>,
@@ -80,10 +80,13 @@ pub fn has_nvidia_smis_unit(cell: &str) -> bool {
 impl<'a> Column<'a> {
     fn new(position: usize, rows: &[&'a Vec<String>]) -> Self {
         let cells = || rows.iter().map(|row| row[position].as_str());
-        let first = cells().find_map(cells::text).unwrap_or_default();
         let number = |cell| cells::written(cell).filter(|_| stamp::parse(cell).is_none());
+        let unit = |cell| number(cell).map(|written| written.unit);
+        let said = || cells().filter_map(cells::text);
+        let like_the_next = said().zip(said().skip(1)).find(|(cell, next)| unit(*cell) == unit(*next));
+        let first = like_the_next.map(|(cell, _)| cell).or(said().next()).unwrap_or_default();
         let values = cells().map(|cell| number(cell).map_or(f64::NAN, |written| written.number)).collect();
-        Self { position, first, unit: number(first).map(|written| written.unit), values }
+        Self { position, first, unit: unit(first), values }
     }
 
     fn name_by_form(&self) -> Option<&'static str> {

@@ -214,6 +214,16 @@ impl Survey {
                 self.rows.resize_with(self.rows.len().max(position + 1), Rows::default);
                 let rows = &mut self.rows[position];
                 rows.columns.resize_with(cells.len(), Seen::default);
+                // The reader will skip it, so it must not decide a unit.
+                let lacks_its_time = |(seen, cell): (&Seen, &&str)| {
+                    seen.stamps > 1
+                        && seen.stamps == seen.cells
+                        && cell.starts_with(char::is_alphabetic)
+                        && !cell.contains(char::is_numeric)
+                };
+                if rows.columns.first().zip(cells.first()).is_some_and(lacks_its_time) {
+                    return;
+                }
                 rows.count += 1;
                 rows.continuations += u64::from(continues);
                 for ((seen, cell), column) in rows.columns.iter_mut().zip(cells).zip(&layout.columns) {
@@ -236,7 +246,8 @@ impl Survey {
             _ => is_text = true,
         });
         if is_text && !self.has_unheaded {
-            self.width_above = line.text.split(char::from(self.walker.separator)).count();
+            let separator = char::from(self.walker.separator);
+            self.width_above = line.text.trim_end_matches([' ', separator]).split(separator).count();
         }
     }
 

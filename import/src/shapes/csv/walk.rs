@@ -61,6 +61,7 @@ impl PlainRows {
         let is_row = split_unquoted(text, self.separator, &mut cells)
             && cells.len() == self.layout.columns.len()
             && cells.iter().skip(1).any(looks_like_a_value)
+            && !is_a_summary(&cells, &self.layout)
             && (self.layout.has_times() || !text.contains(':') && stamp::of_line(text).is_none());
         cells.iter_mut().for_each(|cell| *cell = cell.trim_ascii());
         is_row && row::parse_into(&self.layout, &cells, row).is_ok()
@@ -154,6 +155,9 @@ impl Walker {
         }
         if let Err(why) = fit(layout, &mut cells, self.separator, &mut joined) {
             return visit(found, if is_foreign(line, &cells, layout) { Item::Other } else { Item::Torn(why) });
+        }
+        if is_a_summary(&cells, layout) {
+            return visit(found, Item::Torn("it sums up other rows".into()));
         }
         if let Some(header) = self.unknown_header {
             return visit(
@@ -304,6 +308,15 @@ fn is_row(cells: &[&str]) -> bool {
     };
     let values = cells.iter().filter(is_value).count();
     values >= cells.len().min(2) && 3 * values >= cells.len()
+}
+
+/// A spreadsheet's or a script's last row, whose figures are no readings.
+fn is_a_summary(cells: &[&str], layout: &Layout) -> bool {
+    const LABELS: [&str; 8] = ["total", "sum", "average", "avg", "mean", "max", "min", "peak"];
+    let label = cells[0].trim_ascii().trim_end_matches(':');
+    label.len() <= 7
+        && LABELS.iter().any(|known| label.eq_ignore_ascii_case(known))
+        && !matches!(layout.columns[0].role, Role::Host | Role::User)
 }
 
 /// Whether a line among the rows is a header of as many columns, and not a message or a row of missing values.

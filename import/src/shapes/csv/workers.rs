@@ -93,7 +93,7 @@ fn work<'t, 'a>(
 
 /// The same memory, for the lines of another chunk. New memory would cost more than the parsing does.
 fn emptied<'b>(lines: Vec<Ahead<'_>>) -> Vec<Ahead<'b>> {
-    lines.into_iter().filter_map(|_| None).collect()
+    lines.into_iter().map_while(|_| None).collect()
 }
 
 impl Turn<'_, '_> {
