@@ -98,7 +98,7 @@ impl EventRow {
     }
 
     pub fn is_ongoing(&self) -> bool {
-        self.ended_at.is_none() && self.kind == EventKind::Throttle as u8
+        self.ended_at.is_none() && (self.kind == EventKind::Throttle as u8 || self.kind == EventKind::Sleep as u8)
     }
 
     /// The end of the time that it concerns.
