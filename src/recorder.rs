@@ -10,7 +10,7 @@ use anyhow::Context;
 use gpulore_api::{Controller, Operation, Service};
 use gpulore_collector::{AllocationSettings, Collector};
 use gpulore_demo::Demo;
-use gpulore_fleet::{Fleet, FleetSettings};
+use gpulore_fleet::{Fleet, FleetSchema, FleetSettings};
 use gpulore_model::text::quoted;
 use gpulore_model::{
     Access, Allocations, Deadline, Gpu, Health, Hints, History, Live, Process, ReadError, Snapshot, SystemClock, Vitals,
@@ -142,7 +142,12 @@ impl Recorder {
             stale_after_ms: fleet.fleet_stale_after_ms,
             step_ms: settings.recording.otlp_step_ms,
         };
-        let fleet = Fleet::new(fleet_settings, clock.clone())?;
+        let schema = match fleet.fleet_schema.as_str() {
+            "gpulore" => FleetSchema::Gpulore,
+            "dcgm" => FleetSchema::Dcgm,
+            _ => FleetSchema::Auto,
+        };
+        let fleet = Fleet::with_schema(fleet_settings, schema, clock.clone())?;
         let mut engine = Engine::new(fleet.clone(), clock);
         (engine.live, engine.recording, engine.policy) = (fleet.clone(), Recording::Fleet, settings.access.policy());
         engine.health.push(fleet);
@@ -439,8 +444,14 @@ impl Service for Recorder {
     }
 
     fn exposition(&self) -> Result<String, Error> {
-        let none =
-            || Error::new(ErrorKind::UnknownTool, "there is no /metrics with --fleet-url; the backend has the series");
-        Ok(self.exposition.as_ref().ok_or_else(none)?.render()?)
+        Ok(self.exposition.as_ref().ok_or_else(no_scrape_of_a_fleet)?.render()?)
     }
+
+    fn dcgm_exposition(&self) -> Result<String, Error> {
+        Ok(self.exposition.as_ref().ok_or_else(no_scrape_of_a_fleet)?.render_as_dcgm()?)
+    }
+}
+
+fn no_scrape_of_a_fleet() -> Error {
+    Error::new(ErrorKind::UnknownTool, "there is no /metrics with --fleet-url; the backend has the series")
 }

@@ -50,13 +50,14 @@ fn tools(page: &mut String) -> std::fmt::Result {
 }
 
 fn routes(page: &mut String) -> std::fmt::Result {
-    const OTHERS: [(&str, &str); 8] = [
+    const OTHERS: [(&str, &str); 9] = [
         ("/api/v1/health", "Is this node fit for jobs? 200 or 503. It takes `expect_gpus`, `strict` and `timeout`"),
         ("/api/v1", "The list of routes"),
         ("/api/v1/openapi.json", "The schemas of these routes"),
         ("/", "The page"),
         ("/mcp", "The questions as MCP tools"),
         ("/metrics", "The latest readings, for Prometheus"),
+        ("/metrics/dcgm", "The same under dcgm-exporter's names"),
         ("/healthz", "Is the process serving?"),
         ("/readyz", "Are samples being stored?"),
     ];

@@ -134,6 +134,9 @@ pub struct FleetSettings {
     /// Answer from this Prometheus-compatible backend instead of the local store
     #[arg(long, value_name = "URL")]
     pub fleet_url: Option<String>,
+    /// Whose series are read there. auto is gpulore's if there are any, else dcgm-exporter's
+    #[arg(long, value_name = "SCHEMA", default_value = "auto", value_parser = ["auto", "gpulore", "dcgm"])]
+    pub fleet_schema: String,
     /// How long a silent GPU there counts as current
     #[arg(long = "fleet-stale-after", value_name = "DURATION", default_value = "2m", value_parser = duration(SECOND_MS, 24 * HOUR_MS))]
     pub fleet_stale_after_ms: i64,

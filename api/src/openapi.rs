@@ -30,6 +30,7 @@ pub(crate) fn routes(tools: Tools) -> Value {
         ("/api/v1/openapi.json", "The arguments and answers of these routes"),
         ("/mcp", "The same questions as MCP tools"),
         ("/metrics", "The latest readings, for Prometheus"),
+        ("/metrics/dcgm", "The same under dcgm-exporter's names"),
         ("/healthz", "Is the process serving?"),
         ("/readyz", "Are samples being stored?"),
     ];

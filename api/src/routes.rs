@@ -23,6 +23,7 @@ use crate::format::Format;
 use crate::guard::{self, Gate, Guard};
 use crate::problem::Problem;
 use crate::queue::Queue;
+use crate::service::Service;
 use crate::state::ServerState;
 use crate::wire::{self, HEALTH_PATH, SERVER_PATH, ServerInfo};
 use crate::{openapi, page};
@@ -34,9 +35,10 @@ type Reply = Result<Response, Problem>;
 pub(crate) fn router(state: Arc<ServerState>, guard: Guard, more: Router<Arc<ServerState>>) -> Router {
     let gate = Arc::new(Gate::new(guard));
     let mut guarded = (more.route("/", post(mcp)).route("/mcp", any(mcp)).route("/mcp/", any(mcp)))
-        .route("/metrics", get(exposition))
         .route("/api/v1", get(list_of_routes))
         .route("/api/v1/", get(list_of_routes))
+        .route("/metrics", get(|state, connection| scrape(state, connection, |service| service.exposition())))
+        .route("/metrics/dcgm", get(|state, connection| scrape(state, connection, |service| service.dcgm_exposition())))
         .route("/api/v1/openapi.json", get(description))
         .route(HEALTH_PATH, get(health))
         .route(SERVER_PATH, get(server_info));
@@ -115,9 +117,13 @@ fn tool_named_in(message: &[u8]) -> Option<(&'static Entry, Extent)> {
     Some((Entry::find(&name)?, arguments.unwrap_or_default()))
 }
 
-async fn exposition(state: State, Extension(connection): Extension<Connection>) -> Reply {
+async fn scrape(
+    state: State,
+    Extension(connection): Extension<Connection>,
+    render: fn(&dyn Service) -> Result<String, Error>,
+) -> Reply {
     let service = state.service.clone();
-    let text = run(&state.scrapes, &connection, move |_| service.exposition()).await?;
+    let text = run(&state.scrapes, &connection, move |_| render(&*service)).await?;
     Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response())
 }
 

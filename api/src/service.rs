@@ -18,6 +18,11 @@ pub trait Service: Answerer + Controller {
     /// The text of `/metrics`.
     fn exposition(&self) -> Result<String, Error>;
 
+    /// The text of `/metrics/dcgm`.
+    fn dcgm_exposition(&self) -> Result<String, Error> {
+        Err(Error::new(ErrorKind::UnknownTool, "this server has no /metrics/dcgm"))
+    }
+
     /// Whether the node is fit for jobs, and the JSON body of `/api/v1/health` that says why.
     fn health(&self, _call: &Call) -> Result<(bool, String), Error> {
         Err(Error::new(ErrorKind::UnknownTool, "this server gives no verdict on a node's health"))

@@ -3,19 +3,12 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::hash::Hash;
 use std::rc::Rc;
 
 use gpulore_model::{ReadError, Subject, Window};
 
-use crate::transport::{Api, Fold, Labels, Matchers, Selector};
-
-/// A fold of some series over the `length_ms` up to a time.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Figure {
-    pub selector: Selector,
-    pub fold: Fold,
-    pub length_ms: i64,
-}
+use crate::transport::{Api, Labels};
 
 /// A figure's value for each subject that it was asked for.
 #[derive(Clone, Default)]
@@ -27,45 +20,48 @@ impl Column {
     }
 }
 
-/// How a schema names hosts and GPUs in queries and in their results.
+/// How a schema asks for a figure, and names hosts and GPUs in the results.
 pub trait Naming {
-    /// The labels that tell subjects apart.
-    const BY_SUBJECT: &[&str];
+    /// A fold of some series over a length of time.
+    type Figure: Clone + Eq + Hash;
 
-    /// Matches at least these subjects' series in `window`. They are all hosts, or all GPUs.
-    fn matchers(&self, subjects: &[Subject], window: Window) -> Matchers;
+    /// Together they give `figure` for at least these subjects, at the end of `stamps`.
+    fn terms(&self, figure: &Self::Figure, subjects: &[Subject], stamps: Window) -> Vec<String>;
 
     fn subject(&self, labels: &Labels) -> Option<Subject>;
 }
 
-#[derive(Default)]
-pub struct Cache(RefCell<HashMap<(Figure, Window), Column>>);
+pub struct Cache<F>(RefCell<HashMap<(F, Window), Column>>);
 
-impl Cache {
+impl<F> Default for Cache<F> {
+    fn default() -> Self {
+        Self(RefCell::default())
+    }
+}
+
+impl<F: Clone + Eq + Hash> Cache<F> {
     /// Reads the figures that are not known yet, together. `stamps` is from [`Api::stamps`].
-    pub fn columns<N: Naming>(
+    pub fn columns(
         &self,
         api: &Api,
-        naming: &N,
-        wanted: &[(Figure, &[Subject])],
+        naming: &impl Naming<Figure = F>,
+        wanted: &[(F, &[Subject])],
         stamps: Window,
     ) -> Result<Vec<Column>, ReadError> {
         let mut known = self.0.borrow_mut();
-        let entry = |figure: &Figure| (figure.clone(), stamps);
-        let lacks = |(figure, subjects): &&(Figure, &[Subject])| {
+        let entry = |figure: &F| (figure.clone(), stamps);
+        let lacks = |(figure, subjects): &&(F, &[Subject])| {
             let column = known.get(&entry(figure));
             subjects.iter().any(|subject| column.is_none_or(|column| !column.0.contains_key(subject)))
         };
         let unknown: Vec<_> = wanted.iter().filter(lacks).collect();
-        let mut selections = HashMap::new();
-        let terms = unknown.iter().map(|(Figure { selector, fold, length_ms }, subjects)| {
-            let matchers = selections.entry(*subjects).or_insert_with(|| naming.matchers(subjects, stamps));
-            selector.and(matchers).folded(*fold, *length_ms, N::BY_SUBJECT)
-        });
-        for ((figure, subjects), rows) in unknown.iter().zip(api.instant(&terms.collect::<Vec<_>>(), stamps.end)?) {
+        let terms: Vec<_> = unknown.iter().map(|(figure, subjects)| naming.terms(figure, subjects, stamps)).collect();
+        let mut answers = api.instant(&terms.concat(), stamps.end)?.into_iter();
+        for ((figure, subjects), terms) in unknown.iter().zip(terms) {
             let column = Rc::make_mut(&mut known.entry(entry(figure)).or_default().0);
             column.extend(subjects.iter().map(|subject| (subject.clone(), None)));
-            column.extend(rows.iter().filter_map(|row| Some((naming.subject(&row.labels)?, row.value()))));
+            let rows = answers.by_ref().take(terms.len()).flatten();
+            column.extend(rows.filter_map(|row| Some((naming.subject(&row.labels)?, row.value()))));
         }
         Ok(wanted.iter().map(|(figure, _)| known.get(&entry(figure)).cloned().unwrap_or_default()).collect())
     }

@@ -1,15 +1,21 @@
-//! gpulore's reads, answered by a Prometheus-compatible backend from what the nodes export.
+//! gpulore's reads, answered by a Prometheus-compatible backend from what the nodes export, or what it has scraped
+//! from dcgm-exporter.
 //!
 //! The backend aggregates, so each read is a few requests, however many GPUs there are. There are three parts:
 //!
 //! - `transport` writes PromQL, sends it and reads the replies. It knows nothing of GPUs.
 //! - `cache` keeps the figures that one question has already asked for.
 //! - `schema` knows the names and labels of one exporter's series, and turns the model's reads into queries on them.
+//!
+//! The other modules are what the schemas share.
 
+mod aggregate;
 mod cache;
 mod peaks;
 mod schema;
 mod settings;
+mod shares;
+mod stepped;
 mod transport;
 
 use std::sync::Arc;
@@ -21,7 +27,7 @@ use gpulore_model::{
 
 use crate::transport::{Api, Backend};
 
-pub use settings::{FleetError, FleetSettings};
+pub use settings::{FleetError, FleetSchema, FleetSettings};
 
 /// Each row of an answer costs the backend queries of its own, and nobody reads a thousand.
 const MOST_DETAILED_GPUS: usize = 64;
@@ -30,20 +36,30 @@ const MOST_DETAILED_GPUS: usize = 64;
 pub struct Fleet {
     backend: Backend,
     settings: FleetSettings,
+    schema: FleetSchema,
     clock: Arc<dyn Clock>,
 }
 
 impl Fleet {
-    /// Checks the settings, and leaves the backend alone until the first question.
+    /// One that reads gpulore's own series.
     pub fn new(settings: FleetSettings, clock: Arc<dyn Clock>) -> Result<Arc<Self>, FleetError> {
-        Ok(Arc::new(Self { backend: Backend::new(&settings).map_err(FleetError)?, settings, clock }))
+        Self::with_schema(settings, FleetSchema::Gpulore, clock)
+    }
+
+    /// Checks the settings, and leaves the backend alone until the first question.
+    pub fn with_schema(
+        settings: FleetSettings,
+        schema: FleetSchema,
+        clock: Arc<dyn Clock>,
+    ) -> Result<Arc<Self>, FleetError> {
+        Ok(Arc::new(Self { backend: Backend::new(&settings).map_err(FleetError)?, settings, schema, clock }))
     }
 }
 
 impl History for Fleet {
     fn querier(&self, hints: &Hints, deadline: &Deadline) -> Result<Box<dyn Querier + '_>, ReadError> {
         let api = Api::new(&self.backend, self.clock.now(), deadline.clone());
-        Ok(Box::new(schema::gpulore::Reader::new(api, &self.settings, hints.clone())))
+        schema::open(self.schema, api, &self.settings, hints)
     }
 
     fn capabilities(&self) -> Capabilities {

@@ -9,12 +9,21 @@ const MAX_PEAKS: usize = 512;
 /// Into how many parts a round cuts the time that is left. Two rounds bring a day down to 15 s.
 const PARTS: i64 = 80;
 
-pub struct Peak {
-    /// One subject's or one process's series.
-    pub selector: Selector,
-    /// As exported.
+pub struct Peak<'a> {
+    /// The term for the highest value in a length of time that ends an offset before the time of evaluation.
+    pub highest: Box<dyn Fn(i64, i64) -> String + 'a>,
+    /// In the term's unit.
     pub height: f64,
     pub not_before: Timestamp,
+}
+
+impl Peak<'_> {
+    /// Of one subject's or one process's series.
+    pub fn of(selector: Selector, height: f64, not_before: Timestamp) -> Self {
+        let highest =
+            move |length_ms, offset_ms| format!("max(max_over_time({}))", selector.range(length_ms, offset_ms));
+        Self { highest: Box::new(highest), height, not_before }
+    }
 }
 
 /// The start of the first step in which each peak was reached, with the tag that came with it.
@@ -35,16 +44,16 @@ pub fn first_times(
         && let Some(latest) = open.iter().map(|&(_, _, start)| start).max()
     {
         let part_ms = Timestamp((length_ms + PARTS - 1) / PARTS).ceil(step_ms).0;
-        // Offsets line the series up, so that one range serves them all.
-        let term = |(_, peak, start): &(_, Peak, Timestamp)| {
-            format!("max(max_over_time({}))", peak.selector.range(part_ms, latest - *start))
-        };
-        let terms: Vec<String> = open.iter().map(term).collect();
-        let answers = api.range(&terms, latest + part_ms, part_ms, (length_ms + part_ms - 1) / part_ms)?;
+        let count = (length_ms + part_ms - 1) / part_ms;
+        // Offsets line the series up, so that one range serves them all. A query frontend moves a range whose times
+        // are not multiples of its step, and backends cut or alter one that reaches into the future.
+        let origin = latest.min(api.now - count * part_ms).floor(part_ms);
+        let terms: Vec<String> = open.iter().map(|(_, peak, start)| (peak.highest)(part_ms, origin - *start)).collect();
+        let answers = api.range(&terms, origin + part_ms, part_ms, count)?;
         let narrowed = open.into_iter().zip(answers).filter_map(|((tag, peak, start), rows)| {
             let reached = rows.iter().flat_map(|row| row.points()).filter(|&(_, value)| value >= peak.height);
             let end = reached.map(|(at, _)| at).min()?;
-            Some((tag, peak, start + (end - latest - part_ms)))
+            Some((tag, peak, start + (end - origin - part_ms)))
         });
         (open, length_ms) = (narrowed.collect(), part_ms);
     }

@@ -21,6 +21,16 @@ pub struct FleetSettings {
     pub step_ms: i64,
 }
 
+/// Whose series are read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FleetSchema {
+    /// gpulore's if the backend has any, else dcgm-exporter's.
+    Auto,
+    Gpulore,
+    Dcgm,
+}
+
 /// A setting that cannot be used. The text names it, and the remedy.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]

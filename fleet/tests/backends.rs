@@ -99,7 +99,7 @@ fn serve(stream: impl Read + Write, script: impl Fn(Request) -> Reply) -> std::i
     let Some(path) = head.first().and_then(|line| line.split(' ').nth(1)) else { return Ok(()) };
     let headers = head.iter().filter_map(|line| line.split_once(": "));
     let headers: HashMap<_, _> = headers.map(|(name, value)| (name.to_lowercase(), value.to_owned())).collect();
-    let mut body = vec![0; headers["content-length"].parse().unwrap()];
+    let mut body = vec![0; headers.get("content-length").map_or(0, |length| length.parse().unwrap())];
     stream.read_exact(&mut body)?;
     let form = form_urlencoded::parse(&body).into_owned().collect();
     match script(Request { path: path.into(), headers, form }) {

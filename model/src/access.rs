@@ -7,10 +7,10 @@ use std::sync::Arc;
 use crate::{
     Absence, Aggregate, Allocations, Capabilities, Caveat, Deadline, Detail, DriverState, Episode, EventKind,
     EventQuery, EventReader, EventRecord, Extent, FindingReader, FlagTimes, Gpu, GpuFilter, GpuId, GpuInfo, Grouping,
-    Hints, History, InventoryReader, JobAccount, JobQuery, JobReader, JobSpan, ListDetail, Live, Metric, Page,
+    Hints, History, InventoryReader, JobAccount, JobKind, JobQuery, JobReader, JobSpan, ListDetail, Live, Metric, Page,
     PresentQuery, Process, ProcessFilter, ProcessQuery, ProcessReader, ProcessRecord, ProcessSample, ProcessUsage,
-    Querier, ReadError, Reading, SeriesReader, SeriesRef, Snapshot, Step, Steps, Subject, Timestamp, TopK, Usage,
-    UsageKey, UsageReport, Vitals, Window,
+    Querier, ReadError, Reading, Screening, SeriesReader, SeriesRef, Snapshot, Step, Steps, Subject, Timestamp, TopK,
+    Usage, UsageKey, UsageReport, Vitals, Window,
 };
 
 const PROCESSES_ARE_OFF: &str = "process data is switched off by --no-processes";
@@ -133,6 +133,18 @@ impl RestrictedQuerier<'_> {
     }
 
     /// Reads `series`, and blanks the one that would tell of processes.
+    fn shown_allocations(
+        &self,
+        read: impl FnOnce() -> Result<Allocations, ReadError>,
+    ) -> Result<Allocations, ReadError> {
+        if self.access.hide_processes {
+            return Ok(Allocations::default());
+        }
+        let shown = self.gpus()?;
+        let uuids: HashSet<&str> = shown.iter().filter_map(|gpu| gpu.info.uuid.as_deref()).collect();
+        Ok(read()?.narrowed(|uuid| uuids.contains(uuid)))
+    }
+
     fn series<T>(
         &self,
         series: &[SeriesRef],
@@ -255,6 +267,10 @@ impl ProcessReader for RestrictedQuerier<'_> {
         }
         self.inner.usage_by_both(gpus, window, groupings)
     }
+
+    fn why_no_processes(&self) -> Option<&'static str> {
+        self.inner.why_no_processes()
+    }
 }
 
 impl JobReader for RestrictedQuerier<'_> {
@@ -266,6 +282,10 @@ impl JobReader for RestrictedQuerier<'_> {
     fn usage_of(&self, gpus: &[GpuId], window: Window, filter: &ProcessFilter) -> Result<Vec<ProcessUsage>, ReadError> {
         self.check(gpus.iter().copied())?;
         if self.access.hide_processes { Ok(Vec::new()) } else { self.inner.usage_of(gpus, window, filter) }
+    }
+
+    fn accounts_of(&self, window: Window, kind: JobKind, name: Option<&str>) -> Result<Vec<JobAccount>, ReadError> {
+        if self.access.hide_processes { Ok(Vec::new()) } else { self.inner.accounts_of(window, kind, name) }
     }
 
     fn job_accounts(&self, window: Window) -> Result<Vec<JobAccount>, ReadError> {
@@ -299,6 +319,11 @@ impl FindingReader for RestrictedQuerier<'_> {
         Ok(self.inner.episodes(gpus, window)?.into_iter().filter_map(|episode| self.access.shown(episode)).collect())
     }
 
+    fn screen(&self, gpus: &[GpuId], window: Window, hardware_only: bool) -> Result<Option<Screening>, ReadError> {
+        self.check(gpus.iter().copied())?;
+        self.inner.screen(gpus, window, hardware_only)
+    }
+
     fn reported_episodes(&self, gpus: &[GpuId], window: Window) -> Result<Option<Vec<(Subject, Episode)>>, ReadError> {
         self.check(gpus.iter().copied())?;
         let shown = |(subject, episode)| Some((subject, self.access.shown(episode)?));
@@ -316,11 +341,11 @@ impl Querier for RestrictedQuerier<'_> {
     }
 
     fn allocations(&self, window: Window) -> Result<Allocations, ReadError> {
-        if self.access.hide_processes {
-            return Ok(Allocations::default());
-        }
-        let shown = self.gpus()?;
-        let uuids: HashSet<&str> = shown.iter().filter_map(|gpu| gpu.info.uuid.as_deref()).collect();
-        Ok(self.inner.allocations(window)?.narrowed(|uuid| uuids.contains(uuid)))
+        self.shown_allocations(|| self.inner.allocations(window))
+    }
+
+    fn allocations_of(&self, query: &JobQuery) -> Result<Allocations, ReadError> {
+        self.check(query.gpus.iter().copied())?;
+        self.shown_allocations(|| self.inner.allocations_of(query))
     }
 }

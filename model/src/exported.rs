@@ -1,9 +1,13 @@
 //! The names under which a node exports and a fleet reads, so that the two cannot disagree.
 
+mod figures;
+
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IntoDeserializer, value};
 
 use crate::{GpuInfo, Metric};
+
+pub use figures::{AMOUNTS, Amount, job_figures, set_job_figure};
 
 /// How many of a GPU's processes have series of their own in a step. The rest are summed.
 pub const MAX_PROCESSES: usize = 32;
@@ -43,6 +47,7 @@ instruments! {
     GPU_INFO Gauge "gpulore.gpu.info" "" "1, with the GPU's model, serial number and driver";
     GPU_SEEN Gauge "gpulore.gpu.seen" "ms" "Unix time at which the GPU's exported history begins and ends";
     XID_COUNT Counter "gpulore.xid.count" "{xid}" "XIDs since the recorder started";
+    XID_SEEN Gauge "gpulore.xid.last_seen" "ms" "Unix time of the GPU's last XID since the recorder started";
     EVENT Gauge "gpulore.event" "ms" "Unix time at which an event began, stamped with its start or its end";
     FINDING Gauge "gpulore.finding" "" "1 while a finding of the last day is active, 0 once it is not";
     FINDING_SEEN Gauge "gpulore.finding.seen" "ms" "Unix time at which a finding began, ended, and was last made";
@@ -57,8 +62,9 @@ instruments! {
     STEP_PROCESS_ENERGY Gauge "gpulore.step.process.energy" "J" "A process's share of the energy of the step";
     STEP_GPU_MEMORY_TIME Gauge "gpulore.step.gpu.memory_time" "{MiB.s}" "Memory that a GPU's processes held in the step, times time";
     STEP_PROCESS_MEMORY_TIME Gauge "gpulore.step.process.memory_time" "{MiB.s}" "Memory that a process held in the step, times time";
-    ALLOCATION_SEEN Gauge "gpulore.allocation.seen" "ms" "Unix time at which a GPU's allocation began, was last seen, and ended";
+    ALLOCATION_SEEN Gauge "gpulore.allocation.seen" "ms" "Unix time at which a GPU's allocation was last seen, or ended";
     ALLOCATIONS_KNOWN Gauge "gpulore.allocation.known" "ms" "Unix time up to which a GPU's allocations are known";
+    JOB_FIGURE Gauge "gpulore.job.figure" "" "A running total of a job's process tree, or how the job ended";
     EXPORT_LAG Gauge "gpulore.export.lag" "s" "Age of the newest step that the backend has answered for";
     EXPORT_REFUSED Counter "gpulore.export.refused_points" "{point}" "Points that the backend refused";
     REJECTED_SAMPLES Counter "gpulore.rejected_samples" "{sample}" "Implausible readings that were dropped";
@@ -130,6 +136,8 @@ pub mod key {
     /// On every series of a MIG instance, so that totals can leave instances out.
     pub const PARENT: &str = "hw.parent";
     pub const SIMULATED: &str = "simulated";
+    /// On every series of `/metrics`, which tells them from those that the same node pushes.
+    pub const SCRAPED: &str = "scraped";
     pub const MIG_PROFILE: &str = "gpu.mig.profile";
     pub const PCI_BUS_ID: &str = "gpu.pci_bus_id";
     pub const STATUS: &str = "status";
@@ -143,8 +151,17 @@ pub mod key {
     pub const PROCESS_TYPE: &str = "process.type";
     /// Unix milliseconds. It tells apart the processes that have had one PID.
     pub const FIRST_SEEN: &str = "process.first_seen";
+    /// The same for one process on all its GPUs.
+    pub const INCARNATION: &str = "process.incarnation";
     #[allow(deprecated)]
     pub use crate::compat::label_keys::*;
+
+    pub const JOB_KIND: &str = "gpulore.job.kind";
+    pub const JOB_NAME: &str = "gpulore.job.name";
+    pub const JOB_INSTANCE: &str = "gpulore.job.instance";
+    /// The UUIDs of the GPUs that it was given, with commas.
+    pub const JOB_GPUS: &str = "gpulore.job.gpus";
+    pub const FIGURE: &str = "figure";
 
     pub const KIND: &str = "kind";
     pub const SEVERITY: &str = "severity";

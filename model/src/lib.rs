@@ -6,6 +6,7 @@ mod catalogue;
 mod cause;
 mod clock;
 mod compat;
+pub mod dcgm;
 mod deadline;
 mod error;
 mod event;
@@ -54,7 +55,7 @@ pub use process_filter::{Condition, Matching, ProcessFilter};
 pub use read::{
     Aggregate, Caveat, Detail, EventQuery, EventReader, EventRecord, Extent, FindingReader, FlagTimes, Hints,
     InventoryReader, JobQuery, JobReader, JobSpan, ListDetail, Page, PresentQuery, ProcessOrder, ProcessQuery,
-    ProcessReader, Querier, SeriesReader, Step,
+    ProcessReader, Querier, Screening, SeriesReader, Step,
 };
 pub use record::{HostSamples, Memos, ProcessList, Record, Samples, Sink};
 pub use severity::Severity;

@@ -1,7 +1,6 @@
 //! `/metrics`: the latest values, under the names that Prometheus gives the pushed series.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fmt::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,11 +11,12 @@ use gpulore_model::{
 };
 use parking_lot::Mutex;
 
-use crate::Sources;
 use crate::series::{
     Attributes, Device, Findings, Point, Points, ProcessStep, XidTally, add_latest_host, add_presence, add_processes,
     add_value, devices,
 };
+use crate::text_format::Families;
+use crate::{Sources, dcgm};
 
 /// A scrape does not wait longer for the store, and then shows live values alone.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -45,9 +45,7 @@ impl Exposition {
         let live = self.sources.live.snapshot().map(|snapshot| snapshot.gpus);
         let (host, now) = (Attributes::of_host(&self.sources), self.sources.clock.now());
         let step = Window::new(now - self.sources.step_ms, now + 1);
-        let opened =
-            self.sources.history.querier(&Hints::new(None, Some(step.start)), &Deadline::NEVER.within(PATIENCE));
-        let stored = opened.and_then(|reader| Ok((devices(&*reader, &host, step)?, reader)));
+        let stored = self.stored(step);
         if let (Err(_), Err(error)) = (&live, &stored) {
             return Err(error.clone());
         }
@@ -67,6 +65,25 @@ impl Exposition {
         }
         self.add_health(&mut points, &host, now);
         Ok(text(&points.0))
+    }
+
+    /// The same under dcgm-exporter's names. Without the driver it is an error, so that the scrape's `up` is 0.
+    pub fn render_as_dcgm(&self) -> Result<String, ReadError> {
+        let gpus = self.sources.live.snapshot()?.gpus;
+        let now = self.sources.clock.now();
+        let last_xids = self.stored(Window::new(now, now + 1)).and_then(|(devices, reader)| {
+            let xids = &mut self.memory.lock().0;
+            xids.read_until(&*reader, &devices, now + 1)?;
+            let last = |device: Device| device.gpu.info.uuid.zip(xids.last_number(device.gpu.id));
+            Ok(devices.into_iter().filter_map(last).collect())
+        });
+        Ok(dcgm::render(&self.sources, &gpus, last_xids.ok().as_ref()))
+    }
+
+    fn stored(&self, window: Window) -> Result<(Vec<Device>, Box<dyn Querier + '_>), ReadError> {
+        let hints = Hints::new(None, Some(window.start));
+        let reader = self.sources.history.querier(&hints, &Deadline::NEVER.within(PATIENCE))?;
+        Ok((devices(&*reader, &Attributes::of_host(&self.sources), window)?, reader))
     }
 
     fn add_known(
@@ -155,21 +172,12 @@ fn add_live(points: &mut Points, attributes: &Attributes, gpu: &LiveGpu, peaks: 
 }
 
 fn text(points: &[Point]) -> String {
-    let mut families: BTreeMap<Instrument, Vec<&Point>> = BTreeMap::new();
-    points.iter().for_each(|point| families.entry(point.series.instrument).or_default().push(point));
-    let mut text = String::new();
-    for (instrument, points) in families {
-        let name = instrument.prometheus_name();
-        let kind = if instrument.kind == Kind::Counter { "counter" } else { "gauge" };
-        // Writing to a String cannot fail.
-        let _ = writeln!(text, "# HELP {name} {}\n# TYPE {name} {kind}", instrument.description);
-        for point in points {
-            let labels = point.series.attributes.iter().map(|(key, value)| {
-                let value = value.to_string().replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
-                format!("{}=\"{}\"", exported::label(key), value)
-            });
-            let _ = writeln!(text, "{name}{{{}}} {}", labels.collect::<Vec<_>>().join(","), point.value);
-        }
+    let mut families = Families::default();
+    for Point { series, value, .. } in points {
+        let instrument = series.instrument;
+        let labels = series.attributes.clone().with(key::SCRAPED, "true");
+        let is_counter = instrument.kind == Kind::Counter;
+        families.add(&instrument.prometheus_name(), is_counter, instrument.description, &labels, Some(*value));
     }
-    text
+    families.to_string()
 }

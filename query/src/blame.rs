@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use gpulore_model::time::MINUTE_MS;
 use gpulore_model::{
-    Cause, Event, EventKind, GpuId, Process, ProcessFilter, ProcessOrder, ProcessQuery, ProcessReader, ReadError,
+    Cause, Event, EventKind, GpuId, JobQuery, Process, ProcessFilter, ProcessOrder, ProcessQuery, Querier, ReadError,
     Timestamp, Window,
 };
 
@@ -14,11 +14,7 @@ const JUST_BEFORE_MS: i64 = MINUTE_MS;
 const NAMES_ITS_CALLER: u32 = 119;
 
 /// The process that `event` names or, for a fault that names none, the one job that it can have hit.
-pub(crate) fn process_of(
-    querier: &dyn ProcessReader,
-    gpu: GpuId,
-    event: &Event,
-) -> Result<Option<Arc<Process>>, ReadError> {
+pub(crate) fn process_of(querier: &dyn Querier, gpu: GpuId, event: &Event) -> Result<Option<Arc<Process>>, ReadError> {
     if let Some(pid) = event.pid.filter(|_| event.xid != Some(NAMES_ITS_CALLER)) {
         let filter = ProcessFilter { pid: Some(pid), ..ProcessFilter::default() };
         let unlisted = || Arc::new(Process { pid, name: event.process_name.clone(), ..Process::default() });
@@ -35,20 +31,22 @@ pub(crate) fn concerns_a_process(event: &Event) -> bool {
 }
 
 /// The largest process on `gpu` just before `at`, if all that held it were of one job. Otherwise it would be a guess.
-pub(crate) fn only_job(
-    querier: &dyn ProcessReader,
-    gpu: GpuId,
-    at: Timestamp,
-) -> Result<Option<Arc<Process>>, ReadError> {
+pub(crate) fn only_job(querier: &dyn Querier, gpu: GpuId, at: Timestamp) -> Result<Option<Arc<Process>>, ReadError> {
     let mut holders = last_seen(querier, gpu, at, ProcessFilter::default())?;
     holders.retain(|process| process.is_holder());
+    if querier.why_no_processes().is_some() {
+        let window = Window::new(at - JUST_BEFORE_MS, at);
+        let query = JobQuery { gpus: vec![gpu], window, filter: ProcessFilter::default(), limit: usize::MAX };
+        holders
+            .extend(querier.allocations_of(&query)?.items.iter().map(|allocation| Arc::new(allocation.as_process())));
+    }
     let is_one_job = holders.windows(2).all(|pair| pair[0].job_id() == pair[1].job_id());
     Ok(holders.into_iter().next().filter(|_| is_one_job))
 }
 
 /// The matching processes just before `at`, the largest first.
 fn last_seen(
-    querier: &dyn ProcessReader,
+    querier: &dyn Querier,
     gpu: GpuId,
     at: Timestamp,
     filter: ProcessFilter,

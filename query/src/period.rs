@@ -358,6 +358,12 @@ impl Period {
         if context.hides_processes {
             return Ok(());
         }
+        if let Some(why) = context.querier()?.why_no_processes() {
+            context.note(format!(
+                "{why}: a job is a pod or a Slurm job that was given a GPU, and held and idle time are null."
+            ));
+            return Ok(());
+        }
         let series = series_of(&self.physical(), &[Metric::ProcessCount, Metric::ProcessListPartial]);
         let found = context.querier()?.aggregates(&series, self.window, Detail::Mean)?;
         let (lists, partial): (Vec<_>, Vec<_>) =

@@ -27,7 +27,7 @@ fn everything(node: &Node) -> String {
         ["metrics?index=0", "usage?group_by=process", "events?kinds=xid,process_started", "peak?index=9"]
             .map(|route| format!("/api/v1/{route}")),
     );
-    routes.extend(["/metrics".into(), "/".into()]);
+    routes.extend(["/metrics".into(), "/metrics/dcgm".into(), "/".into()]);
     routes.iter().map(|route| node.get(route).1).collect::<String>() + &node.run(&["export"]).stdout
 }
 
@@ -38,7 +38,7 @@ fn a_token_guards_every_route_with_data_and_reaches_no_log() {
     let tokens = node.write("tokens", format!("\u{feff}{TOKEN}\r\nanother\r\n"));
     node.serve(&["--token-file", &tokens]);
     let (right, wrong) = (format!("bearer {TOKEN}"), format!("Bearer {TOKEN}x"));
-    for route in ["/api/v1/gpus", "/api/v1/openapi.json", "/api/v1/server", "/metrics"] {
+    for route in ["/api/v1/gpus", "/api/v1/openapi.json", "/api/v1/server", "/metrics", "/metrics/dcgm"] {
         let statuses = [&[][..], &[("authorization", wrong.as_str())], &[("authorization", &right)]]
             .map(|headers| status(&node, route, headers));
         assert_eq!(statuses, [401, 401, 200], "{route}");
@@ -72,8 +72,8 @@ fn a_foreign_site_gets_only_the_probes_and_tcp_changes_nothing() {
     let mut node = Node::new("");
     node.serve(&["--allowed-hosts", "node7"]);
     for foreign in [("host", "other.example"), ("origin", "https://other.example")] {
-        let routes = ["/", "/api/v1/gpus", "/metrics", "/mcp", "/healthz", "/readyz"];
-        assert_eq!(routes.map(|route| status(&node, route, &[foreign])), [403, 403, 403, 403, 200, 200]);
+        let routes = ["/", "/api/v1/gpus", "/metrics", "/metrics/dcgm", "/mcp", "/healthz", "/readyz"];
+        assert_eq!(routes.map(|route| status(&node, route, &[foreign])), [403, 403, 403, 403, 403, 200, 200]);
     }
     assert_eq!(status(&node, "/api/v1/gpus", &[("host", "node7:4780")]), 200);
     assert_eq!(http_client().post(node.url("/control/pause?for_ms=1000")).send().unwrap().status(), 404);

@@ -3,23 +3,27 @@
 import json
 import subprocess
 import urllib.parse
+from collections.abc import Sequence
 from typing import Any
 
 from harness import BINARY, Node, Sandbox, VictoriaMetrics, eventually, fetch, free_port, tool
 
 
 class Prometheus(Sandbox):
-    """A real one. Debian's build takes no OTLP, so vmagent passes that on as remote write."""
+    """A real Prometheus 3. Debian's build takes no OTLP, so vmagent passes that on as remote write."""
+
+    program = "prometheus3"
 
     def __init__(self) -> None:
         super().__init__()
         self._relay = f"127.0.0.1:{free_port()}"
         self.otlp_url = f"http://{self._relay}/opentelemetry/v1/metrics"
 
-    def start(self) -> None:
-        (self.dir / "prometheus.yml").write_text("storage: {tsdb: {out_of_order_time_window: 2d}}\n")
+    def start(self, scrapes: Sequence[object] = ()) -> None:
+        config = {"storage": {"tsdb": {"out_of_order_time_window": "2d"}}, "scrape_configs": scrapes}
+        (self.dir / "prometheus.yml").write_text(json.dumps(config))
         self.spawn(
-            tool("prometheus"),
+            tool(self.program),
             f"--config.file={self.dir}/prometheus.yml",
             f"--storage.tsdb.path={self.dir}/data",
             f"--web.listen-address=127.0.0.1:{self.port}",
@@ -40,6 +44,10 @@ class Prometheus(Sandbox):
 
     def flush(self) -> None:
         """What it has received is searchable at once."""
+
+
+class Prometheus2(Prometheus):
+    program = "prometheus"
 
 
 Backend = VictoriaMetrics | Prometheus

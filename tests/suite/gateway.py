@@ -1,5 +1,6 @@
 """A gateway in front of a real backend, and a Prometheus 3 to put behind it."""
 
+import functools
 import http.server
 import struct
 import threading
@@ -12,6 +13,8 @@ from opentelemetry.proto.common.v1.common_pb2 import KeyValue
 PROTOBUF = {"Content-Type": "application/x-protobuf"}
 Reply = tuple[int, str]
 Labels = dict[str, str]
+# With its points' milliseconds and values.
+Series = tuple[Labels, list[tuple[int, float]]]
 
 
 class Gateway(http.server.ThreadingHTTPServer):
@@ -66,7 +69,8 @@ def forward(backend: VictoriaMetrics | Prometheus3, body: bytes) -> Reply:
     """Hands on one OTLP request as one request, and gives the backend's own answer."""
     if isinstance(backend, VictoriaMetrics):
         return fetch(backend.otlp_url, body, PROTOBUF)
-    return fetch(f"{backend.url}/api/v1/write", remote_write(body), PROTOBUF | {"Content-Encoding": "snappy"})
+    request = write_request((labels, [(at_ms, value)]) for labels, at_ms, value in samples(body))
+    return fetch(f"{backend.url}/api/v1/write", request, PROTOBUF | {"Content-Encoding": "snappy"})
 
 
 def labels_of(attributes: Iterable[KeyValue]) -> Labels:
@@ -89,17 +93,21 @@ def samples(otlp: bytes) -> Iterator[tuple[Labels, int, float]]:
             yield {"__name__": "target_info"} | target | resource, newest_ms, 1.0
 
 
-def remote_write(otlp: bytes) -> bytes:
+def write_request(all_series: Iterable[Series]) -> bytes:
+    """The body of a remote write."""
+
+    @functools.cache
     def varint(number: int) -> bytes:
         return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
 
     def field(number: int, content: bytes) -> bytes:
         return bytes([number << 3 | 2]) + varint(len(content)) + content
 
-    def series(labels: Labels, at_ms: int, value: float) -> bytes:
+    def series(labels: Labels, points: list[tuple[int, float]]) -> bytes:
         pairs = (field(1, field(1, name.encode()) + field(2, text.encode())) for name, text in sorted(labels.items()))
-        return field(1, b"".join(pairs) + field(2, b"\x09" + struct.pack("<d", value) + b"\x10" + varint(at_ms)))
+        values = (field(2, b"\x09" + struct.pack("<d", value) + b"\x10" + varint(at_ms)) for at_ms, value in points)
+        return field(1, b"".join(pairs) + b"".join(values))
 
-    message = b"".join(series(*sample) for sample in samples(otlp))
+    message = b"".join(series(*one) for one in all_series)
     # A snappy block of one literal.
     return varint(len(message)) + b"\xfc" + struct.pack("<I", len(message) - 1) + message

@@ -1,17 +1,26 @@
-"""A day of the demo goes to a real backend, and the fleet's answers must be the node's own."""
+"""A day of the demo goes to a real backend, and the fleet's answers must be the node's own.
 
+The same day goes in again as dcgm-exporter would have shown it, and those answers must agree as far as they can.
+"""
+
+import csv
+import subprocess
 from datetime import datetime
 
 import pytest
 from backends import Prometheus, await_backlog, give_backlog, push_to, query, serve_fleet
-from harness import DEMO_TIME, Node, VictoriaMetrics, eventually
+from dcgm_exporter import INTERVAL, gpu, load, pod, series_of
+from frontend import Frontend
+from harness import BINARY, DEMO_TIME, Node, VictoriaMetrics, eventually
 
 STEP = 60
+HOURS = [f"{state}_gpu_hours" for state in ("held", "busy", "idle", "allocated", "unused")]
+AMOUNTS = [*HOURS, "memory_gib_hours", "energy_kwh", "cost", "unused_cost"]
 
 
 class Pair:
-    def __init__(self, node, hub):
-        self.node, self.hub = node, hub
+    def __init__(self, node, hub, backend):
+        self.node, self.hub, self.backend = node, hub, backend
         self.end = (int(node.now()) // STEP - 1) * STEP
 
     def ask(self, question, hours=20, **arguments):
@@ -27,7 +36,7 @@ class Pair:
 
 @pytest.fixture(scope="module", params=[VictoriaMetrics, Prometheus])
 def pair(request):
-    with request.param() as backend, Node() as node, Node() as hub:
+    with request.param() as backend, Frontend(backend.url) as frontend, Node() as node, Node() as hub:
         backend.start()
         node.set_clock(DEMO_TIME)
         hub.set_clock(node.now())
@@ -38,8 +47,8 @@ def pair(request):
         eventually(
             lambda: query(backend, "last_over_time(gpulore_export_lag_seconds[1m])", time=node.now()), within=300
         )
-        serve_fleet(hub, backend.url, "--otlp-step", f"{STEP}s", "--fleet-stale-after", "5m")
-        yield Pair(node, hub)
+        serve_fleet(hub, frontend.url, "--otlp-step", f"{STEP}s", "--fleet-stale-after", "5m")
+        yield Pair(node, hub, backend)
 
 
 def seconds(text):
@@ -52,7 +61,8 @@ def same(own, fleets, *fields):
 
 def close(own, fleets, *fields, rel=0.005):
     for field in fields:
-        assert fleets[field] == pytest.approx(own[field], rel=rel, abs=0.011), field
+        expected = None if own[field] is None else pytest.approx(own[field], rel=rel, abs=0.011)
+        assert fleets[field] == expected, (field, own, fleets)
 
 
 def in_the_same_step(own, fleets, *fields):
@@ -152,16 +162,47 @@ def test_the_fastest_growing_process_is_found(pair):
     close(own, fleets, "growth_mib_per_hour", rel=0.05)
 
 
-@pytest.mark.parametrize("group_by", ["gpu", "host", "user", "process", "container", "pod", "namespace", "slurm_job"])
+@pytest.mark.parametrize(
+    "group_by", ["gpu", "host", "user", "process", "container", "pod", "namespace", "slurm_job", "account"]
+)
 @pytest.mark.parametrize("narrowing", [{}, {"index": 7}])
 def test_usage_is_the_nodes_own(pair, group_by, narrowing):
-    own, fleets = pair.ask("usage", group_by=group_by, limit=100, **narrowing)
-    amounts = ("held_gpu_hours", "busy_gpu_hours", "idle_gpu_hours", "energy_kwh")
-    close(own["total"], fleets["total"], *amounts, rel=0.0001)
+    own, fleets = pair.ask("usage", group_by=group_by, limit=100, price_per_gpu_hour=2, **narrowing)
+    close(own["total"], fleets["total"], *AMOUNTS, rel=0.0001)
     groups = [{(group["key"], group.get("uuid")): group for group in answer["groups"]} for answer in (own, fleets)]
     assert groups[0].keys() == groups[1].keys()
     for key, group in groups[0].items():
-        close(group, groups[1][key], *amounts, rel=0.0001)
+        close(group, groups[1][key], *AMOUNTS, rel=0.0001)
+
+
+def test_waste_by_two_groupings_is_the_nodes_own(pair):
+    for first, second in (("user", "account"), ("day", "namespace")):
+        answers = pair.ask("usage", group_by=first, then_by=second, limit=100)
+        own, fleets = ({(row["key"], row["then_key"]): row for row in answer["groups"]} for answer in answers)
+        assert own.keys() == fleets.keys() and len(own) > 3
+        for key, group in own.items():
+            close(group, fleets[key], *HOURS, rel=0.0001)
+
+
+def scheduled(answer, since):
+    """The pods and Slurm jobs that began after the export did, or go on, by their ids."""
+    jobs = (job for job in answer["jobs"] if job["job_id"].startswith(("slurm:", "pod:")))
+    return {job["job_id"]: job for job in jobs if seconds(job["started_at"]) > since}
+
+
+def test_allocations_and_outcomes_are_the_nodes_own(pair):
+    answers = pair.ask("jobs", hours=5, limit=100)
+    own, fleets = (scheduled(answer, pair.end - 20 * 3600) for answer in answers)
+    assert answers[0]["count"] == answers[1]["count"] and own.keys() == fleets.keys() and len(own) > 3
+    for job_id, job in own.items():
+        same(job, fleets[job_id], "user", "gpu_indices", "outcome", "started_at")
+        assert fleets[job_id].get("account") == job.get("account")
+        if job["ended_at"]:
+            same(job, fleets[job_id], "peak_memory_mib")
+            close(job, fleets[job_id], "gpu_hours", "allocated_gpu_hours", "energy_kwh", rel=0.03)
+    own, fleets = (side.ask("job", job="bs32") for side in (pair.node, pair.hub))
+    same(own, fleets, "job_id", "outcome", "exit_code", "cpu", "peak_memory_mib")
+    assert fleets["bottleneck"]["kind"] == own["bottleneck"]["kind"]
 
 
 @pytest.mark.parametrize("narrowing", [{}, {"kinds": "xid"}, {"min_severity": "warning"}, {"kinds": "process_started"}])
@@ -199,3 +240,104 @@ def test_a_past_moment_is_answered_from_its_step(pair):
     own, fleets = ({row["pid"] for row in side.ask("processes", at=at)["processes"]} for side in (pair.node, pair.hub))
     assert own and fleets >= own
     assert pair.hub.ask("summary", at=pair.end - 30 * 3600)["ok_count"] == 0
+
+
+def test_a_short_window_long_ago_is_answered_within_the_limit_on_selectors(pair):
+    with Frontend(pair.backend.url) as frontend, Node() as hub:
+        hub.set_clock(pair.node.now() + 45 * 86400)
+        serve_fleet(hub, frontend.url, "--otlp-step", f"{STEP}s")
+        later = Pair(pair.hub, hub, pair.backend)
+        later.end = pair.end
+        for question in ("peak", "process-history", "events", "usage", "jobs"):
+            then, now = later.ask(question, hours=4)
+            assert (now["count"], now["complete"]) == (then["count"], then["complete"]) and now["count"], question
+        assert hub.ask("job", job="bs32")["outcome"] == "succeeded"
+
+
+DCGM_FIELDS = {
+    "gpu_utilization_percent": ("DEV_GPU_UTIL", 1),
+    "memory_used_mib": ("DEV_FB_USED", 1),
+    "memory_total_mib": ("DEV_FB_TOTAL", 1),
+    "power_draw_watts": ("DEV_POWER_USAGE", 1),
+    "energy_joules": ("DEV_TOTAL_ENERGY_CONSUMPTION", 1000),
+    "temperature_celsius": ("DEV_GPU_TEMP", 1),
+    "sm_clock_mhz": ("DEV_SM_CLOCK", 1),
+    "throttle_reasons_mask": ("DEV_CLOCKS_EVENT_REASONS", 1),
+}
+
+
+def scrapes_of(node):
+    """The node's first sample of every half minute, with the labels of its GPU's allocation and its last XID."""
+    jobs = scheduled(node.ask("jobs", window="24h", limit=500), 0).values()
+    spans = [(seconds(job["started_at"]), seconds(job["ended_at"] or "2100-01-01T00:00Z"), job) for job in jobs]
+    xids = [(seconds(event["at"]), event) for event in node.ask("events", window="24h", kinds="xid")["events"]]
+    export = [BINARY, "export", "--window", "24h", "--metrics", ",".join(DCGM_FIELDS)]
+    scraped = set()
+    for row in csv.DictReader(subprocess.check_output(export, env=node.env, text=True).splitlines()):
+        at, index = seconds(row["timestamp"]), int(row["index"])
+        if (at // INTERVAL, index) in scraped:
+            continue
+        scraped.add((at // INTERVAL, index))
+        labels = gpu("node-a", index, UUID=row["uuid"])
+        for job in (job for start, end, job in spans if start <= at < end and index in job["gpu_indices"]):
+            kind, name = job["job_id"].split("@")[0].split(":")
+            labels |= pod(name) if kind == "pod" else {"hpc_job": name}
+        values = {field: float(row[name]) * factor for name, (field, factor) in DCGM_FIELDS.items() if row[name]}
+        last_xid = next((event["xid"] for when, event in xids if when <= at and event["index"] == index), 0)
+        yield at, [(labels, values | {"DEV_XID_ERRORS": last_xid})]
+
+
+@pytest.fixture(scope="module")
+def schemas(pair):
+    """In place of the node, the fleet that reads its own series. In place of that, one that reads dcgm-exporter's."""
+    load(pair.backend, series_of(scrapes_of(pair.node)))
+    eventually(lambda: len(query(pair.backend, "DCGM_FI_DEV_XID_ERRORS", time=pair.end)) >= 8)
+    with Node() as hub:
+        hub.set_clock(pair.node.now())
+        serve_fleet(hub, pair.backend.url, "--fleet-schema", "dcgm", "--fleet-stale-after", "5m")
+        both = Pair(pair.hub, hub, pair.backend)
+        both.end = pair.end
+        yield both
+
+
+def test_with_both_schemas_gpulores_own_is_read_and_the_other_named(schemas):
+    own, dcgms = schemas.ask("peak", hours=1)
+    assert (own["resolution_seconds"], dcgms["resolution_seconds"]) == (STEP, INTERVAL)
+    assert "--fleet-schema dcgm" in str(own["notes"])
+
+
+def test_both_schemas_give_the_same_readings(schemas):
+    gauges = ["gpu_utilization_percent", "memory_used_mib", "power_draw_watts", "temperature_celsius"]
+    for own, dcgms in schemas.rows("stats", "gpus", metrics=",".join([*gauges, "energy_joules"])):
+        same(own, dcgms, "host", "index", "uuid")
+        for mine, theirs in ((own["metrics"][metric], dcgms["metrics"][metric]) for metric in gauges):
+            close(mine, theirs, "mean", "coverage", rel=0.02)
+            assert 0.9 * mine["max"] <= theirs["max"] <= mine["max"]
+        close(own["metrics"]["energy_joules"], dcgms["metrics"]["energy_joules"], "increase", rel=0.01)
+
+
+@pytest.mark.parametrize("group_by", ["slurm_job", "namespace"])
+def test_both_schemas_charge_each_allocation_the_same(schemas, group_by):
+    answers = schemas.ask("usage", group_by=group_by, limit=100)
+    close(*(answer["total"] for answer in answers), "allocated_gpu_hours", "busy_gpu_hours", "energy_kwh", rel=0.02)
+    own, dcgms = ({group["key"]: group for group in answer["groups"]} for answer in answers)
+    for key in own.keys() - {None, "unknown"}:
+        for field in ("allocated_gpu_hours", "busy_gpu_hours", "unused_gpu_hours"):
+            assert dcgms[key][field] == pytest.approx(own[key][field] or 0, rel=0.03, abs=0.06), (key, field)
+
+
+def test_both_schemas_have_the_same_jobs(schemas):
+    own, dcgms = (scheduled(answer, schemas.end - 20 * 3600) for answer in schemas.ask("jobs", hours=5, limit=100))
+    assert own.keys() == dcgms.keys() and len(own) > 3
+    for job_id, job in own.items():
+        same(job, dcgms[job_id], "gpu_indices")
+        assert seconds(dcgms[job_id]["started_at"]) == pytest.approx(seconds(job["started_at"]), abs=INTERVAL)
+
+
+def test_diagnosis_from_dcgm_exporter_finds_the_days_troubles_and_no_others(schemas):
+    own, dcgms = (
+        {(finding["index"], finding["kind"]) for finding in hub.ask("diagnose")["findings"]}
+        for hub in (schemas.node, schemas.hub)
+    )
+    told = {(2, "thermal_throttle"), (5, "memory_leak"), (6, "idle_holder"), (7, "xid"), (7, "allocated_unused")}
+    assert told <= dcgms <= own

@@ -7,7 +7,7 @@ import time
 from urllib.parse import urlencode
 
 import pytest
-from backends import Prometheus, push_to, serve_fleet
+from backends import Prometheus2, push_to, serve_fleet
 from harness import BINARY, Node, VictoriaMetrics, eventually, fetch
 
 ODD_HOST = 'b"}or{x=~".*\\'
@@ -40,7 +40,7 @@ class Cluster:
         return eventually(check, within=40)
 
 
-@pytest.fixture(params=[VictoriaMetrics, Prometheus])
+@pytest.fixture(params=[VictoriaMetrics, Prometheus2])
 def cluster(request):
     with contextlib.ExitStack() as stack:
         backend = stack.enter_context(request.param())

@@ -7,7 +7,7 @@ use gpulore_model::text::{inert, quoted, read_small_file, root_cause};
 use gpulore_model::time::format_duration_ms;
 use gpulore_model::{Deadline, Interrupted, ReadError, SourceHealth};
 use parking_lot::Mutex;
-use reqwest::header::{HeaderMap, HeaderValue};
+use reqwest::header::{CACHE_CONTROL, HeaderMap, HeaderValue};
 use reqwest::{Certificate, Client, RequestBuilder, StatusCode, Url};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use tokio::runtime::{Handle, Runtime};
@@ -23,6 +23,7 @@ const NARROW: &str = "ask about one host, fewer metrics or a shorter window";
 const TENANT_HEADERS: [&str; 2] = ["x-scope-orgid", "thanos-tenant"];
 /// What a backend says when a query passes one of its limits.
 const LIMIT_WORDS: [&str; 6] = ["exceed", "too many", "too long", "limit", "-search.max", "not enough memory"];
+const TIMEOUT_WORDS: [&str; 3] = ["deadline", "timed out", "timeout exceeded"];
 
 pub struct Backend {
     client: Client,
@@ -82,7 +83,8 @@ impl Backend {
             (Some(_), Some(_)) => return Err("give the backend a token file or a basic-auth file, not both".into()),
             (token, basic) => token.map(Credentials::Bearer).or(basic.map(Credentials::Basic)),
         };
-        let mut headers = HeaderMap::new();
+        // A query frontend's cache misses points that come late.
+        let mut headers = HeaderMap::from_iter([(CACHE_CONTROL, HeaderValue::from_static("no-store"))]);
         if let Some(tenant) = &settings.tenant {
             let value = HeaderValue::try_from(tenant)
                 .map_err(|_| format!("the tenant {} is no header value", quoted(tenant)))?;
@@ -112,7 +114,10 @@ impl Backend {
             timeout_ms: settings.timeout_ms.max(1),
             last: Mutex::default(),
         };
-        backend.request("query")?.build().map_err(|_| "the backend's token has characters that no header can hold")?;
+        backend
+            .request("query", &[])?
+            .build()
+            .map_err(|_| "the backend's token has characters that no header can hold")?;
         Ok(backend)
     }
 
@@ -144,10 +149,17 @@ impl Backend {
         answer
     }
 
-    fn request(&self, endpoint: &str) -> Result<RequestBuilder, String> {
+    fn request(&self, endpoint: &str, form: &[(&str, &str)]) -> Result<RequestBuilder, String> {
         let mut url = self.url.clone();
         url.set_path(&format!("{}/{endpoint}", self.url.path()));
-        let request = self.client.post(url).timeout(Duration::from_millis(self.timeout_ms as u64));
+        // Prometheus takes no POST for a label's values.
+        let request = if endpoint.starts_with("label/") {
+            url.query_pairs_mut().extend_pairs(form);
+            self.client.get(url)
+        } else {
+            self.client.post(url).form(form)
+        };
+        let request = request.timeout(Duration::from_millis(self.timeout_ms as u64));
         Ok(match &self.credentials {
             None => request,
             Some(Credentials::Bearer(path)) => request.bearer_auth(secret(path)?),
@@ -165,20 +177,20 @@ impl Backend {
         let timeout = format!("{}ms", self.timeout_ms);
         // VictoriaMetrics otherwise hides the last 30 s, moves a range's steps, and misses late points.
         let always = [("timeout", &*timeout), ("nocache", "1"), ("latency_offset", "1ms")];
-        let request = self.request(endpoint).map_err(ReadError::Unavailable)?.form(&[form, &always].concat());
-        let mut response = request.send().await.map_err(|error| {
+        // Thanos may otherwise answer from downsampled blocks, whose points cannot be counted.
+        let raw = [("max_source_resolution", "0s")];
+        let request = self.request(endpoint, &[form, &always, &raw].concat()).map_err(ReadError::Unavailable)?;
+        let failed = |what: &str, remedy: &str, error: reqwest::Error| {
             ReadError::Unavailable(if error.is_timeout() {
                 let waited = format_duration_ms(self.timeout_ms);
                 format!("the backend at {address} did not answer within {waited}; raise --fleet-timeout, or {NARROW}")
             } else {
-                let cause = root_cause(&error.without_url());
-                format!("the backend at {address} is unreachable ({cause}); check --fleet-url and that it is running")
+                format!("the backend at {address} {what} ({}); {remedy}", root_cause(&error.without_url()))
             })
-        })?;
-        let broke_off = |error: reqwest::Error| {
-            let cause = root_cause(&error.without_url());
-            ReadError::Unavailable(format!("the answer of the backend at {address} broke off ({cause})"))
         };
+        let unreachable = |error| failed("is unreachable", "check --fleet-url and that it is running", error);
+        let mut response = request.send().await.map_err(unreachable)?;
+        let broke_off = |error| failed("broke off its answer", "try again", error);
         let mut body = Vec::new();
         while let Some(chunk) = response.chunk().await.map_err(broke_off)? {
             if body.len() + chunk.len() > MAX_ANSWER_BYTES {
@@ -200,14 +212,24 @@ impl Backend {
             return Ok(Answer { data, warnings: warnings.map(|warning| excerpt(&warning)).chain(partial).collect() });
         }
         let address = &self.address;
-        let error = serde_json::from_slice::<Response<IgnoredAny>>(body).ok().and_then(|response| response.error);
+        let parsed = serde_json::from_slice::<Response<IgnoredAny>>(body);
+        let is_cut = !body.is_empty() && parsed.as_ref().is_err_and(serde_json::Error::is_eof);
+        let error = parsed.ok().and_then(|response| response.error);
         let said = excerpt(error.as_deref().unwrap_or(&String::from_utf8_lossy(body)));
-        let is_limit = LIMIT_WORDS.iter().any(|words| said.contains(words)) && !said.contains("deadline");
+        let has = |all: &[&str]| all.iter().any(|words| said.contains(words));
+        let is_slow = has(&TIMEOUT_WORDS);
+        let is_limit = has(&LIMIT_WORDS) && !is_slow;
         Err(ReadError::Unavailable(match status.as_u16() {
             401 | 403 => format!("the backend at {address} refuses the credentials or the tenant (HTTP {status})"),
             400 | 413 | 422 | 500 if is_limit => {
                 return Err(ReadError::Refused(format!("the query passes a limit of the backend ({said}); {NARROW}")));
             }
+            422 | 499.. if is_slow => {
+                format!(
+                    "the backend at {address} gave up on a slow query ({said}); raise --fleet-timeout and its own limit, or {NARROW}"
+                )
+            }
+            200 if is_cut => format!("the backend at {address} broke off its answer; try again"),
             429 | 500.. => format!("the backend at {address} is unavailable (HTTP {status}: {said}); try again later"),
             _ if error.is_some() => format!("the backend at {address} cannot run a query (HTTP {status}: {said})"),
             _ => format!(

@@ -8,7 +8,7 @@ mod backend;
 mod promql;
 mod response;
 
-pub use api::Api;
+pub use api::{Api, LONGEST_RANGE_MS, pieces, seconds};
 pub use backend::Backend;
-pub use promql::{Fold, Matchers, NAME, Selector, labels};
+pub use promql::{Fold, Matchers, NAME, Selector, labels, subquery};
 pub use response::{Labels, Row, time_of};

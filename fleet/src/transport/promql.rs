@@ -53,6 +53,11 @@ impl Matchers {
         self.with(attribute, "=~", &format!("(?is).*{}.*", pattern(part)))
     }
 
+    /// `pattern` is a regular expression, and never anyone else's text.
+    pub fn unlike(self, attribute: &str, pattern: &'static str) -> Self {
+        self.with(attribute, "!~", pattern)
+    }
+
     /// Whether one query can hold them so many `times`.
     pub fn fit(&self, times: usize) -> bool {
         self.0.len() * times <= MAX_QUERY_BYTES
@@ -110,16 +115,16 @@ impl Selector {
         // A point is stamped with its step's end, so the one at a range's start is not its own. Prometheus 2 would
         // include it.
         let range = format!("{self}[{}ms]", (length_ms - 1).max(1));
-        if offset_ms > 0 { format!("{range} offset {offset_ms}ms") } else { range }
+        with_offset(range, offset_ms)
     }
 
     pub fn over(&self, fold: Fold, length_ms: i64) -> String {
-        format!("{}{})", fold.functions().1, self.range(length_ms, 0))
+        fold.of(&self.range(length_ms, 0))
     }
 
     /// One result for each value of the attributes `by`.
     pub fn folded(&self, fold: Fold, length_ms: i64, by: &[&str]) -> String {
-        format!("{} by ({}) ({})", fold.functions().0, labels(by), self.over(fold, length_ms))
+        fold.across(by, &self.over(fold, length_ms))
     }
 
     /// How many of the points have `bit` set, or with `None` how many there are. Points are `step_ms` or more apart.
@@ -127,9 +132,17 @@ impl Selector {
         // A subquery that looked further back than one step would fill gaps.
         let point = self.over(Fold::Last, step_ms);
         let one_or_none = bit.map_or_else(|| format!("{point} * 0 + 1"), |bit| format!("floor({point} / {bit}) % 2"));
-        let range = format!("[{}ms:{step_ms}ms]", (length_ms - 1).max(1));
-        format!("sum by ({}) (sum_over_time(({one_or_none}){range}))", labels(by))
+        Fold::Sum.across(by, &subquery(Fold::Sum, &one_or_none, length_ms, step_ms, 0))
     }
+}
+
+fn with_offset(range: String, offset_ms: i64) -> String {
+    if offset_ms == 0 { range } else { format!("{range} offset {offset_ms}ms") }
+}
+
+/// A fold of the values of `term` at the multiples of `step_ms`, in a range like that of [`Selector::range`].
+pub fn subquery(fold: Fold, term: &str, length_ms: i64, step_ms: i64, offset_ms: i64) -> String {
+    fold.of(&with_offset(format!("({term})[{}ms:{step_ms}ms]", (length_ms - 1).max(1)), offset_ms))
 }
 
 impl fmt::Display for Selector {
@@ -143,6 +156,7 @@ impl fmt::Display for Selector {
 pub enum Fold {
     Count,
     Sum,
+    Mean,
     Min,
     Max,
     Last,
@@ -156,11 +170,22 @@ pub enum Fold {
 }
 
 impl Fold {
+    /// Of each series in a range.
+    pub fn of(self, range: &str) -> String {
+        format!("{}{range})", self.functions().1)
+    }
+
+    /// Of the results of `term` that have the same values of the attributes `by`.
+    pub fn across(self, by: &[&str], term: &str) -> String {
+        format!("{} by ({}) ({term})", self.functions().0, labels(by))
+    }
+
     /// Across series, since a new index or label starts a new one; and within one, up to its argument.
     fn functions(self) -> (&'static str, &'static str) {
         match self {
             Self::Count => ("sum", "count_over_time("),
             Self::Sum => ("sum", "sum_over_time("),
+            Self::Mean => ("avg", "avg_over_time("),
             Self::Min => ("min", "min_over_time("),
             Self::Max => ("max", "max_over_time("),
             Self::Last => ("max", "last_over_time("),
@@ -183,10 +208,10 @@ pub fn labels(attributes: &[&str]) -> String {
     attributes.iter().map(|attribute| label(attribute)).collect::<Vec<_>>().join(",")
 }
 
-/// Joins terms into as few queries as a backend's limit on their length allows.
+/// Joins terms into as few queries as a backend's limit on their length allows. An empty term has no results.
 pub fn pack(terms: &[String]) -> Vec<String> {
     let mut queries: Vec<String> = Vec::new();
-    for (number, term) in terms.iter().enumerate() {
+    for (number, term) in terms.iter().enumerate().filter(|(_, term)| !term.is_empty()) {
         let tagged = format!(r#"label_replace({term},"{TERM}","{number}","{TERM}",".*")"#);
         match queries.last_mut().filter(|query| query.len() + tagged.len() < MAX_QUERY_BYTES) {
             Some(query) => query.extend([" or ", &tagged]),

@@ -43,6 +43,11 @@ impl Row {
         self.value().map(time_of)
     }
 
+    /// A value that `timestamp` gave.
+    pub fn stamp(&self) -> Option<Timestamp> {
+        self.value().map(|seconds| time_of(seconds * 1000.0))
+    }
+
     /// A matrix's points, or a vector's one.
     pub fn points(&self) -> impl Iterator<Item = (Timestamp, f64)> {
         let samples = self.values.iter().chain(&self.value);

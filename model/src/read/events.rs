@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::page::Page;
-use crate::{Episode, Event, EventKind, GpuId, Process, ReadError, Severity, Subject, Window};
+use crate::{Episode, Event, EventKind, FindingKind, GpuId, Process, ReadError, Severity, Subject, Window};
 
 pub trait EventReader {
     /// Newest first.
@@ -25,6 +25,20 @@ pub trait FindingReader {
     ) -> Result<Option<Vec<(Subject, Episode)>>, ReadError> {
         Ok(None)
     }
+
+    /// Where diagnosis should look, from a reader of many machines' samples, which are too many to examine them all.
+    fn screen(&self, _gpus: &[GpuId], _window: Window, _hardware_only: bool) -> Result<Option<Screening>, ReadError> {
+        Ok(None)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Screening {
+    /// The GPUs that show a sign of trouble, the most urgent first. `None` if all are to be examined.
+    pub suspects: Option<Vec<(GpuId, FindingKind)>>,
+    /// The checks for which the reader has no data, each with the reason.
+    pub skipped: Vec<(FindingKind, String)>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

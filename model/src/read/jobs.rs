@@ -6,8 +6,8 @@ use std::sync::Arc;
 use super::page::Page;
 use super::processes::{ProcessOrder, ProcessQuery, ProcessReader};
 use crate::{
-    GpuId, Grouping, JobAccount, JobKey, Process, ProcessFilter, ProcessRecord, ProcessUsage, ReadError, Timestamp,
-    UsageGroup, UsageKey, Window,
+    GpuId, Grouping, JobAccount, JobKey, JobKind, Process, ProcessFilter, ProcessRecord, ProcessUsage, ReadError,
+    Timestamp, UsageGroup, UsageKey, Window,
 };
 
 /// The most processes that are read to find the jobs of a window.
@@ -47,6 +47,11 @@ pub trait JobReader: ProcessReader {
     /// The accounts of this machine whose `since` to `until` touches `window`, in no order.
     fn job_accounts(&self, _window: Window) -> Result<Vec<JobAccount>, ReadError> {
         Ok(Vec::new())
+    }
+
+    /// At least those accounts that are of this kind and name, also from a reader of many machines.
+    fn accounts_of(&self, window: Window, _kind: JobKind, _name: Option<&str>) -> Result<Vec<JobAccount>, ReadError> {
+        self.job_accounts(window)
     }
 }
 

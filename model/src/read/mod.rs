@@ -16,7 +16,7 @@ mod series;
 
 use crate::{Allocations, ReadError, Timestamp, Window};
 
-pub use events::{EventQuery, EventReader, EventRecord, FindingReader};
+pub use events::{EventQuery, EventReader, EventRecord, FindingReader, Screening};
 pub use flags::FlagTimes;
 pub use inventory::{Extent, InventoryReader, PresentQuery};
 pub use jobs::{JobQuery, JobReader, JobSpan};
@@ -36,6 +36,12 @@ pub trait Querier: InventoryReader + SeriesReader + ProcessReader + JobReader + 
     /// The allocations and watches whose `since` to `until` touches `window`, uncut and in no order.
     fn allocations(&self, _window: Window) -> Result<Allocations, ReadError> {
         Ok(Allocations::default())
+    }
+
+    /// The same, from a reader for which less is quicker. It may leave out other GPUs, what does not match as a
+    /// [process](crate::Allocation::as_process), and with a filter the watches. It may cut them at the window's ends.
+    fn allocations_of(&self, query: &JobQuery) -> Result<Allocations, ReadError> {
+        self.allocations(query.window)
     }
 }
 

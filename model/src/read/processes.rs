@@ -42,6 +42,11 @@ pub trait ProcessReader {
             "this history cannot group by two kinds of owner; give a day, host or gpu as one".into(),
         ))
     }
+
+    /// Why this reader never knows any process, if so. Allocations then stand for the jobs.
+    fn why_no_processes(&self) -> Option<&'static str> {
+        None
+    }
 }
 
 /// How much of a process list is needed. A reader may leave out the rest.

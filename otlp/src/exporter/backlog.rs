@@ -7,7 +7,7 @@ use gpulore_model::{Deadline, GpuInfo, Hints, Querier, ReadError, Steps, Timesta
 use crate::Sources;
 use crate::series::{
     Attributes, Device, EventLog, Findings, Point, Points, Presence, XidTally, add_stored_gpus, add_stored_host,
-    add_stored_processes, devices, expired_ms, first_sampled,
+    add_stored_jobs, add_stored_processes, devices, expired_ms, first_sampled,
 };
 
 /// A stretch is the longest time for which one diagnosis stands.
@@ -100,6 +100,7 @@ impl Backlog {
         let presence = Presence { began: self.began, watching_since: self.watching_since, status_now: &status_now };
         let reported = add_stored_gpus(&mut points, &*reader, &devices, steps, &presence)?;
         add_stored_processes(&mut points, &*reader, &devices, steps)?;
+        add_stored_jobs(&mut points, &*reader, &self.host, &devices, steps)?;
         add_stored_host(&mut points, &*reader, &self.sources, steps)?;
         let damaged_ms = if reader.caveats() == caveats_before { 0 } else { window.length_ms() };
         self.xids.read_until(&*reader, &devices, window.end)?;

@@ -95,11 +95,19 @@ pub struct XidTally {
     /// The times and counts from then on.
     recent: BTreeMap<Xid, Vec<(Timestamp, u32)>>,
     announced: HashSet<Xid>,
+    /// The time and number of each GPU's last.
+    last: BTreeMap<GpuId, (Timestamp, u32)>,
 }
 
 impl XidTally {
     pub fn new(from: Timestamp) -> Self {
-        Self { from, settled: BTreeMap::new(), recent: BTreeMap::new(), announced: HashSet::new() }
+        Self {
+            from,
+            settled: BTreeMap::new(),
+            recent: BTreeMap::new(),
+            announced: HashSet::new(),
+            last: BTreeMap::new(),
+        }
     }
 
     pub fn read_until(&mut self, reader: &dyn Querier, devices: &[Device], until: Timestamp) -> Result<(), ReadError> {
@@ -109,6 +117,8 @@ impl XidTally {
         self.recent.clear();
         for (gpu, event) in events.into_iter().filter(|(_, event)| window.contains(event.at)) {
             let Some(xid) = gpu.zip(event.xid).map(|(gpu, xid)| (gpu, xid, event.severity)) else { continue };
+            let own = (event.at, xid.1);
+            self.last.entry(xid.0).and_modify(|last| *last = own.max(*last)).or_insert(own);
             let settled = self.settled.entry(xid).or_default();
             if event.at < self.from {
                 *settled += u64::from(event.count);
@@ -119,11 +129,20 @@ impl XidTally {
         Ok(())
     }
 
+    pub fn last_number(&self, gpu: GpuId) -> Option<u32> {
+        self.last.get(&gpu).map(|&(_, number)| number)
+    }
+
     /// With `lead_in`, a new series begins with a 0 just before its first count, so that `increase` sees that too.
     pub fn add(&mut self, points: &mut Points, device: &Device, stamps: &[Timestamp], lead_in: bool) {
         // A GPU without XIDs has a series too, so that none can be told from no data.
         let none = device.attributes.series(exported::XID_COUNT);
         stamps.iter().for_each(|&at| points.add(&none, at, 0.0));
+        // A count starts afresh after a reboot, so it cannot show a repeat that comes at once.
+        if let Some(&(last_at, _)) = self.last.get(&device.gpu.id) {
+            let seen = device.attributes.series(exported::XID_SEEN);
+            stamps.iter().filter(|&&at| at > last_at).for_each(|&at| points.add(&seen, at, last_at.0 as f64));
+        }
         for (&xid, settled) in self.settled.iter().filter(|(xid, _)| xid.0 == device.gpu.id) {
             let attributes = device.attributes.clone().with(key::XID, xid.1).with(key::SEVERITY, exported::word(xid.2));
             let series = attributes.series(exported::XID_COUNT);

@@ -1,12 +1,13 @@
 //! A GPU's own series: whether it is there, its metrics, and what it did in each step.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use gpulore_model::exported::{self, Instrument, key};
-use gpulore_model::time::HOUR_MS;
+use gpulore_model::exported::{self, Amount, Instrument, key};
+use gpulore_model::time::{HOUR_MS, MINUTE_MS};
 use gpulore_model::{
-    Detail, GpuInfo, GpuStatus, Grouping, Metric, MetricKind, Querier, ReadError, SeriesRef, Step, Steps, Timestamp,
-    Usage, UsageKey, Window,
+    Detail, GpuId, GpuInfo, GpuStatus, Grouping, Metric, MetricKind, Querier, ReadError, SeriesRef, Step, Steps,
+    Timestamp, Usage, UsageKey, Window,
 };
 
 use super::device::{Device, physical};
@@ -140,40 +141,56 @@ fn add_usage(
     any_observed: impl Fn(usize) -> bool,
 ) -> Result<(), ReadError> {
     let gpus: Vec<_> = physical(devices).map(|device| device.gpu.id).collect();
-    let series =
-        |device: &Device| UsageSeries::new(&device.attributes, exported::STEP_GPU_TIME, exported::STEP_GPU_ENERGY);
+    let series = |device: &Device| UsageSeries::new(&device.attributes, |amount| amount.of_a_gpu);
     let series: Vec<_> = physical(devices).map(series).collect();
     for span in (0..steps.count()).filter(|&index| any_observed(index)).map(|index| steps.span(index)) {
-        for group in reader.usage(&gpus, span, Grouping::Gpu, None)?.groups {
-            if let Some(position) = gpus.iter().position(|&gpu| group.key == UsageKey::Gpu(gpu)) {
-                series[position].add(points, span.end, group.usage);
+        for (key, usage) in usage_of_a_step(reader, &gpus, span, Grouping::Gpu)? {
+            if let Some(position) = gpus.iter().position(|&gpu| key == UsageKey::Gpu(gpu)) {
+                series[position].add(points, span.end, usage);
             }
         }
     }
     Ok(())
 }
 
-/// Amounts per step rather than counters: their sum over a window is exact, also for a process of a single step.
-pub(super) struct UsageSeries {
-    times: [Arc<Series>; 3],
-    energy: Arc<Series>,
+/// Whether a minute went unused is known only once it is over, so all of it counts in the step in which it ends.
+pub(super) fn usage_of_a_step(
+    reader: &dyn Querier,
+    gpus: &[GpuId],
+    span: Window,
+    grouping: Grouping,
+) -> Result<HashMap<UsageKey, Usage>, ReadError> {
+    let read = |window| {
+        Ok(reader.usage(gpus, window, grouping, None)?.groups.into_iter().map(|group| (group.key, group.usage)))
+    };
+    let minutes = Window::new(span.start.floor(MINUTE_MS), span.end.floor(MINUTE_MS));
+    let own: Result<_, ReadError> = read(span);
+    let mut groups: HashMap<UsageKey, Usage> = own?.collect();
+    if minutes != span {
+        groups.values_mut().for_each(|usage| usage.unused_ms = usage.unused_ms.and(Some(0.0)));
+        if minutes.length_ms() > 0 {
+            for (key, usage) in read(minutes)?.filter(|(_, usage)| usage.unused_ms > Some(0.0)) {
+                groups.entry(key).or_default().unused_ms = usage.unused_ms;
+            }
+        }
+    }
+    Ok(groups)
 }
 
+/// Amounts per step rather than counters: their sum over a window is exact, also for a process of a single step.
+pub(super) struct UsageSeries(Vec<Arc<Series>>);
+
 impl UsageSeries {
-    pub fn new(owner: &Attributes, time: Instrument, energy: Instrument) -> Self {
-        let states = [exported::HELD, exported::BUSY, exported::IDLE];
-        Self {
-            times: states.map(|state| owner.clone().with(key::STATE, state).series(time)),
-            energy: owner.series(energy),
-        }
+    pub fn new(owner: &Attributes, instrument: fn(&Amount) -> Instrument) -> Self {
+        let series = |amount: &Amount| owner.clone().with_some(key::STATE, amount.state).series(instrument(amount));
+        Self(exported::AMOUNTS.iter().map(series).collect())
     }
 
     pub fn add(&self, points: &mut Points, at: Timestamp, usage: Usage) {
         // Thousandths are all that was measured, and further digits cost a backend several bytes a point.
-        for (series, ms) in self.times.iter().zip([usage.held_ms, usage.busy_ms, usage.idle_ms]) {
-            points.add(series, at, ms.map(|ms| ms.round() / 1000.0));
+        for (series, amount) in self.0.iter().zip(exported::AMOUNTS) {
+            points.add(series, at, amount.get(usage).map(|value| (value * 1000.0).round() / 1000.0));
         }
-        points.add(&self.energy, at, usage.energy_joules.map(|joules| (joules * 1000.0).round() / 1000.0));
     }
 }
 

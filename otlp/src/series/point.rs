@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use gpulore_model::exported::{Instrument, key};
+use gpulore_model::exported::{self, Instrument, key};
 use gpulore_model::text::is_inert;
 use gpulore_model::{GpuInfo, Process, Timestamp};
 
@@ -82,7 +82,9 @@ impl Attributes {
     }
 
     pub(super) fn with_labels(self, process: &Process) -> Self {
-        process.labels().fold(self, |attributes, (label, text)| attributes.with(label.attribute(), text))
+        let kind = self.with(key::PROCESS_TYPE, exported::word(process.kind));
+        let identified = kind.with_some(key::INCARNATION, process.is_holder().then(|| process.incarnation.to_string()));
+        process.labels().fold(identified, |attributes, (label, text)| attributes.with(label.attribute(), text))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &(&'static str, Value)> {

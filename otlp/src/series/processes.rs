@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use gpulore_model::exported::{self, MAX_PROCESSES, key};
+use gpulore_model::time::MINUTE_MS;
 use gpulore_model::{
-    Grouping, Label, ListDetail, Metric, Process, ProcessFilter, ProcessOrder, ProcessQuery, ProcessRecord, Querier,
-    ReadError, Steps, Timestamp, Usage, UsageKey, Window,
+    Grouping, Label, ListDetail, Metric, Process, ProcessFilter, ProcessKind, ProcessOrder, ProcessQuery,
+    ProcessRecord, Querier, ReadError, Steps, Timestamp, Usage, UsageKey, Window,
 };
 
 use super::device::{Device, physical, unless_refused};
-use super::gpus::UsageSeries;
+use super::gpus::{UsageSeries, usage_of_a_step};
 use super::point::{Attributes, Points, Series};
 
 /// What one process did in one step.
@@ -38,7 +39,7 @@ impl ProcessSeries {
             max: owner.series(exported::PROCESS_MEMORY_MAX),
             utilization: owner.series(exported::PROCESS_UTILIZATION),
             seen: owner.series(exported::PROCESS_SEEN),
-            usage: UsageSeries::new(owner, exported::STEP_PROCESS_TIME, exported::STEP_PROCESS_ENERGY),
+            usage: UsageSeries::new(owner, |amount| amount.of_a_process),
         }
     }
 
@@ -79,10 +80,8 @@ pub fn add_processes(
     }
 }
 
-fn describe(gpu: &Attributes, process: &Process, first_seen: Option<Timestamp>) -> Attributes {
-    (gpu.clone().with(key::PID, process.pid).with(key::PROCESS_TYPE, exported::word(process.kind)))
-        .with_some(key::FIRST_SEEN, first_seen.map(|at| at.0))
-        .with_labels(process)
+pub(super) fn describe(gpu: &Attributes, process: &Process, first_seen: Option<Timestamp>) -> Attributes {
+    gpu.clone().with(key::PID, process.pid).with_some(key::FIRST_SEEN, first_seen.map(|at| at.0)).with_labels(process)
 }
 
 pub fn add_stored_processes(
@@ -93,16 +92,20 @@ pub fn add_stored_processes(
 ) -> Result<(), ReadError> {
     for device in physical(devices) {
         // A sample from before the first step may stand for a part of it, and so have a share of its usage.
-        let window = Window::new(steps.window.start - 2 * steps.step_ms, steps.window.end);
+        let window = Window::new(steps.window.start - (2 * steps.step_ms).max(MINUTE_MS), steps.window.end);
         let (filter, order) = (ProcessFilter::default(), ProcessOrder::PeakMemory);
         let query = ProcessQuery { gpus: vec![device.gpu.id], window, filter, order, limit: usize::MAX };
-        let records = unless_refused(reader.processes(&query))?.items;
-        if records.is_empty() {
+        let mut records = unless_refused(reader.processes(&query))?.items;
+        if records.is_empty() && reader.allocations(window)?.items.is_empty() {
             continue;
         }
         let mut table = vec![BTreeMap::new(); steps.count()];
         read_memory(reader, &records, steps, &mut table)?;
-        read_shares(reader, device, &records, steps, &mut table)?;
+        for (allocation, usages) in read_shares(reader, device, &mut records, steps, &mut table)? {
+            let series =
+                UsageSeries::new(&describe(&device.attributes, &allocation, None), |amount| amount.of_a_process);
+            usages.into_iter().for_each(|(at, usage)| series.add(points, at, usage));
+        }
         let processes: Vec<_> = records.iter().map(|record| (&*record.process, Some(record.first_seen))).collect();
         let listed = table.into_iter().enumerate().map(|(index, row)| (steps.span(index).end, Vec::from_iter(row)));
         add_processes(points, &device.attributes, &processes, listed);
@@ -138,13 +141,18 @@ fn read_memory(
     Ok(())
 }
 
+/// What each allocation was charged, by the ends of the steps.
+type Charges = HashMap<Arc<Process>, Vec<(Timestamp, Usage)>>;
+
+/// A process also gets the account and the user that its allocation gives it.
 fn read_shares(
     reader: &dyn Querier,
     device: &Device,
-    records: &[ProcessRecord],
+    records: &mut [ProcessRecord],
     steps: Steps,
     table: &mut Table,
-) -> Result<(), ReadError> {
+) -> Result<Charges, ReadError> {
+    let mut charges = Charges::new();
     let identity = |process: &Process| (process.pid, process.incarnation);
     let positions: HashMap<_, _> = records.iter().map(|record| identity(&record.process)).zip(0..).collect();
     let moments: Vec<_> = (0..steps.count()).map(|index| (device.gpu.id, steps.span(index).end - 1)).collect();
@@ -154,13 +162,21 @@ fn read_shares(
                 step.sm_percent = sample.sm_percent;
             }
         }
-        for group in reader.usage(&[device.gpu.id], steps.span(index), Grouping::Process, None)?.groups {
-            if let UsageKey::Process(_, process) = &group.key
-                && let Some(&position) = positions.get(&identity(process))
-            {
-                row.entry(position).or_default().usage += group.usage;
+        let span = steps.span(index);
+        for (key, usage) in usage_of_a_step(reader, &[device.gpu.id], span, Grouping::Process)? {
+            let UsageKey::Process(_, process) = key else { continue };
+            if process.kind == ProcessKind::Allocation {
+                charges.entry(process).or_default().push((span.end, usage));
+            } else if let Some(&position) = positions.get(&identity(&process)) {
+                row.entry(position).or_default().usage += usage;
+                let own = &mut records[position].process;
+                if own.account < process.account || (own.user.is_none() && process.user.is_some()) {
+                    let own = Arc::make_mut(own);
+                    own.account.clone_from(&process.account);
+                    own.user = own.user.take().or(process.user.clone());
+                }
             }
         }
     }
-    Ok(())
+    Ok(charges)
 }

@@ -27,7 +27,7 @@ fn a_scrape_has_the_latest_values_and_the_last_steps_peaks() {
     node.run(5, 57);
     let text = exposition.render().unwrap();
     assert!(text.contains(&format!(
-        "hw_power_watts{{host_name=\"node-a\",hw_id=\"{UUID}\",gpu_index=\"0\",hw_type=\"gpu\"}} 300.5\n"
+        "hw_power_watts{{host_name=\"node-a\",hw_id=\"{UUID}\",gpu_index=\"0\",hw_type=\"gpu\",scraped=\"true\"}} 300.5\n"
     )));
     for (name, part, value) in [
         ("hw_gpu_utilization_ratio", "general", "0.57"),
@@ -36,6 +36,7 @@ fn a_scrape_has_the_latest_values_and_the_last_steps_peaks() {
         ("gpulore_process_memory_usage_max_bytes", "", "3145728"),
         ("gpulore_gpu_up", "", "1"),
         ("gpulore_xid_count_total", "xid=\"79\"", "1"),
+        ("gpulore_xid_last_seen_milliseconds", "", &(START + 2000).0.to_string()),
         ("gpulore_finding", "link_degraded", "1"),
         ("gpulore_export_refused_points_total", "", "0"),
         ("gpulore_source_up", "otlp", "1"),
@@ -75,4 +76,40 @@ fn a_process_name_cannot_break_out_of_its_label_and_can_be_hidden() {
     );
     node.access = Access { gpus: None, hide_processes: true };
     assert!(!Exposition::new(node.sources(), Vec::new()).render().unwrap().contains("process"));
+}
+
+#[test]
+fn dcgm_exporters_series_have_its_units_and_are_repeated_for_each_job() {
+    let mut node = Node::new();
+    let exposition = Exposition::new(node.sources(), Vec::new());
+    let owned = |process| ProcessSample { process: Arc::new(process), ..job(7, Some(1)) };
+    *node.jobs.lock() = vec![
+        owned(Process { pid: 1, pod: Some("a\"b".into()), namespace: Some("ml".into()), ..Process::default() }),
+        owned(Process { pid: 2, slurm_job: Some("77".into()), ..Process::default() }),
+        owned(Process { pid: 3, slurm_job: Some("77".into()), ..Process::default() }),
+        owned(Process { pid: 4, ..Process::default() }),
+    ];
+    node.run(2, 57);
+    assert_eq!(values(&exposition.render_as_dcgm().unwrap(), "DCGM_FI_DEV_XID_ERRORS", "err_code=\"0\""), ["0"; 2]);
+    node.event(node.xid());
+    let text = exposition.render_as_dcgm().unwrap();
+    for (name, value) in [
+        ("DEV_GPU_UTIL", "57"),
+        ("PROF_GR_ENGINE_ACTIVE", "0.57"),
+        ("DEV_POWER_USAGE", "300.5"),
+        ("DEV_TOTAL_ENERGY_CONSUMPTION", "300000"),
+        ("DEV_XID_ERRORS", "79"),
+    ] {
+        let of = |part| values(&text, &format!("DCGM_FI_{name}"), part);
+        assert_eq!([of(r#"namespace="ml",pod="a\"b""#), of(r#"hpc_job="77""#)], [[value]; 2], "{name}");
+        assert_eq!(of("").len(), 2, "{name}");
+    }
+
+    node.access = Access { gpus: None, hide_processes: true };
+    let hidden = Exposition::new(node.sources(), Vec::new()).render_as_dcgm().unwrap();
+    assert!(
+        values(&hidden, "DCGM_FI_DEV_GPU_UTIL", "") == ["57"] && !hidden.contains("pod=") && !hidden.contains("hpc_")
+    );
+    node.live.lock().take();
+    assert!(exposition.render_as_dcgm().is_err());
 }

@@ -3,7 +3,8 @@
 use std::collections::HashSet;
 
 use gpulore_model::{
-    Access, Clock, Event, EventKind, GpuInfo, GpuKey, GpuStatus, Metric, MigInfo, Record, Severity, Sink,
+    Access, Allocation, AllocationWatch, Clock, Event, EventKind, GpuInfo, GpuKey, GpuStatus, JobKey, JobKind, Metric,
+    MigInfo, Record, Severity, Sink,
 };
 
 use crate::node::{Node, START, UUID, finding, job, stamps};
@@ -193,4 +194,26 @@ fn every_simulated_point_says_so() {
     node.simulated = true;
     let sent = export(&node).accepted();
     assert!(!sent.is_empty() && sent.iter().all(|point| point.attributes["simulated"] == "true"));
+}
+
+#[test]
+fn an_unused_minute_counts_whole_in_its_last_step_also_if_each_is_exported_at_once() {
+    let node = Node::with_backlog(0);
+    let receiver = Receiver::http();
+    let exporter = node.export_to(&receiver, &[]);
+    let mut allocation = Allocation::new(JobKey::new(JobKind::Slurm, "77", ""), vec![UUID.into()], START);
+    for _ in 0..12 {
+        node.run(15, 0);
+        allocation.until = node.clock.now().min(START + 160_000);
+        allocation.has_ended = allocation.until < node.clock.now();
+        node.store.record(Record::Allocation(allocation.clone()));
+        node.store.record(Record::AllocationWatch(AllocationWatch::new(vec![UUID.into()], START, node.clock.now())));
+        node.await_export(&exporter);
+    }
+    let sum = |name, state| points(&receiver, name, &[("state", state)]).iter().map(|point| point.1).sum::<f64>();
+    assert_eq!(sum("gpulore.step.process.time", "allocated"), 160.0);
+    // There was work in the first minute, and the allocation ended within the third.
+    assert_eq!(["gpulore.step.process.time", "gpulore.step.gpu.time"].map(|name| sum(name, "unused")), [60.0; 2]);
+    let ended = points(&receiver, "gpulore.allocation.seen", &[("edge", "ended"), ("slurm.job.id", "77")]);
+    assert_eq!(ended[0], (165.0, (START + 160_000).0 as f64));
 }

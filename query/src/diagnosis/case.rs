@@ -6,8 +6,8 @@ use std::rc::Rc;
 
 use gpulore_model::time::MINUTE_MS;
 use gpulore_model::{
-    Aggregate, Cause, Detail, Event, EventKind, Gpu, GpuStatus, LiveGpu, Metric, Process, ProcessRecord, ReadError,
-    Reading, SeriesRef, Step, Timestamp, Window, text,
+    Aggregate, Allocations, Cause, Detail, Event, EventKind, Gpu, GpuStatus, LiveGpu, Metric, Process, ProcessRecord,
+    ReadError, Reading, SeriesRef, Step, Timestamp, Window, text,
 };
 
 use super::inquiry::Inquiry;
@@ -33,6 +33,8 @@ pub struct Case<'a> {
     pub bystanders: Vec<ProcessRecord>,
     /// For each slot, the place in `holders` of the one with the most memory.
     pub main_holders: Vec<Option<usize>>,
+    /// Those of the span, on at least this GPU.
+    pub allocations: Rc<Allocations>,
     pub tracks: BTreeMap<Metric, Track>,
     pub aggregates: BTreeMap<Metric, Aggregate>,
     /// Its values at the end of the span.
@@ -202,6 +204,11 @@ impl Case<'_> {
     pub fn beyond_a_desktop_mib(&self) -> f64 {
         const LEAST_MIB: f64 = 4096.0;
         const LEAST_SHARE: f64 = 0.2;
+        // A scheduler's node has no desktop, but an old driver counts what it reserves as used.
+        const WITHOUT_A_DESKTOP_MIB: f64 = 2048.0;
+        if self.inquiry.reader.why_no_processes().is_some() && !self.allocations.watches.is_empty() {
+            return WITHOUT_A_DESKTOP_MIB;
+        }
         LEAST_MIB.max(LEAST_SHARE * self.capacity_mib().unwrap_or_default())
     }
 

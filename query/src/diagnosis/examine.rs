@@ -1,9 +1,9 @@
 //! Runs the rules over a window, and over as much around it as it takes to see each episode begin and end.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gpulore_model::time::{DAY_MS, HOUR_MS};
-use gpulore_model::{Action, Episode, Gpu, GpuId, Metric, ReadError, Timestamp, Window};
+use gpulore_model::{Action, Episode, FindingKind, Gpu, GpuId, Metric, ReadError, Timestamp, Window};
 
 use super::gather::{Host, gather};
 use super::inquiry::Inquiry;
@@ -12,11 +12,13 @@ use super::rule::{Outcome, Rule, ended};
 use super::rules::RULES;
 use super::survey::{Skip, Survey};
 use super::timeline::FINE_REACH_MS;
+use super::{allocated, suspects};
 
 /// However short the window, a rule sees this much before its end.
 const LOOK_BACK_MS: i64 = DAY_MS;
 /// An episode that begins with the span may have begun before, so the span is made this many times as long.
 const WIDENING: i64 = 8;
+const MOST_GPUS_TO_WIDEN: usize = 16;
 
 #[derive(Debug, Default)]
 pub struct Report {
@@ -30,19 +32,39 @@ pub struct Report {
     pub notes: Vec<String>,
     /// Whether a GPU had no check of its hardware at all, or one failed for want of a reading.
     pub hardware_is_unchecked: bool,
+    /// The GPUs of a fleet that show a sign of trouble, and for which there was no room.
+    pub unexamined: BTreeMap<GpuId, FindingKind>,
 }
 
 pub fn examine(inquiry: &Inquiry) -> Result<Report, ReadError> {
+    examine_for(inquiry, false)
+}
+
+/// The same, but it may leave out the troubles of jobs.
+pub fn examine_hardware(inquiry: &Inquiry) -> Result<Report, ReadError> {
+    examine_for(inquiry, true)
+}
+
+fn examine_for(inquiry: &Inquiry, hardware_only: bool) -> Result<Report, ReadError> {
     let mut report = Report::default();
     let mut survey = Survey::default();
-    // Logs are grouped apart from this machine, even under its name.
-    let mut hosts: BTreeMap<Option<&str>, Vec<&Gpu>> = BTreeMap::new();
-    hosts.extend(inquiry.with_machine.then_some((None, Vec::new())));
-    for gpu in inquiry.gpus {
-        hosts.entry(gpu.imported.then_some(&gpu.host)).or_default().push(gpu);
-    }
-    for (log, gpus) in hosts {
-        let examination = Examination::new(inquiry, gpus, log.is_none() && inquiry.with_machine);
+    let ids: Vec<GpuId> = inquiry.gpus.iter().map(|gpu| gpu.id).collect();
+    let examinations: Vec<_> = if let Some(screening) = inquiry.reader.screen(&ids, inquiry.window, hardware_only)? {
+        let plan = suspects::plan(inquiry, &screening);
+        report.unexamined = plan.unexamined;
+        survey.impossible = screening.skipped;
+        plan.batches.into_iter().map(|gpus| (None, Examination::of_a_fleet(inquiry, gpus))).collect()
+    } else {
+        // Logs are grouped apart from this machine, even under its name.
+        let mut hosts: BTreeMap<Option<&str>, Vec<&Gpu>> = BTreeMap::new();
+        hosts.extend(inquiry.with_machine.then_some((None, Vec::new())));
+        for gpu in inquiry.gpus {
+            hosts.entry(gpu.imported.then_some(&gpu.host)).or_default().push(gpu);
+        }
+        let is_this_machine = |log: Option<&str>| log.is_none() && inquiry.with_machine;
+        hosts.into_iter().map(|(log, gpus)| (log, Examination::new(inquiry, gpus, is_this_machine(log)))).collect()
+    };
+    for (log, examination) in examinations {
         let stored = examination.stored()?;
         for episode in examination.run(&stored, &mut survey)? {
             let is_wanted = episode.touches(inquiry.window) || (inquiry.present.is_some() && episode.is_active());
@@ -57,13 +79,14 @@ pub fn examine(inquiry: &Inquiry) -> Result<Report, ReadError> {
     Ok(report)
 }
 
-/// One machine's part of a inquiry.
+/// One machine's part of an inquiry, or that of a few of a fleet's.
 struct Examination<'a> {
     inquiry: &'a Inquiry<'a>,
     selected: Vec<GpuId>,
     /// The selected GPUs, and the others that could be their peers.
     gpus: Vec<&'a Gpu>,
     with_machine: bool,
+    is_a_fleet: bool,
     needed: Vec<Metric>,
     /// The end of the window, or just after now if that is what it means.
     end: Timestamp,
@@ -75,21 +98,27 @@ struct Pass<'a> {
     span: Window,
     episodes: Vec<Episode>,
     /// For each GPU and rule that had one, the reason why it was too early to tell.
-    too_early: BTreeMap<(GpuId, gpulore_model::FindingKind), &'static str>,
+    too_early: BTreeMap<(GpuId, FindingKind), &'static str>,
 }
 
 impl<'a> Examination<'a> {
     fn new(inquiry: &'a Inquiry<'a>, mut gpus: Vec<&'a Gpu>, with_machine: bool) -> Self {
         let selected: Vec<GpuId> = gpus.iter().map(|gpu| gpu.id).collect();
-        let first = gpus.first().copied();
+        let hosts: BTreeSet<_> = gpus.iter().map(|&gpu| (&gpu.host, gpu.imported)).collect();
         let is_peer = |gpu: &&Gpu| {
-            let is_beside = first.is_some_and(|own| own.host == gpu.host && own.imported == gpu.imported);
+            let is_beside = hosts.contains(&(&gpu.host, gpu.imported));
             is_beside && !gpu.is_mig() && !gpu.retired && !selected.contains(&gpu.id)
         };
         gpus.extend(inquiry.inventory.iter().filter(is_peer));
         let needed = RULES.iter().flat_map(|rule| rule.spec().needs).flat_map(|any_of| *any_of).copied().collect();
         let end = if inquiry.present.is_some() { inquiry.window.end.max(inquiry.now + 1) } else { inquiry.window.end };
-        Self { inquiry, selected, gpus, with_machine, needed, end }
+        Self { inquiry, selected, gpus, with_machine, is_a_fleet: false, needed, end }
+    }
+
+    fn of_a_fleet(inquiry: &'a Inquiry<'a>, gpus: Vec<&'a Gpu>) -> Self {
+        let mut examination = Self { is_a_fleet: true, ..Self::new(inquiry, gpus, false) };
+        examination.gpus.sort_by(|a, b| a.host.cmp(&b.host));
+        examination
     }
 
     fn usual_start(&self) -> Timestamp {
@@ -138,7 +167,7 @@ impl<'a> Examination<'a> {
         let open = stored.iter().filter(|episode| episode.is_active()).map(|episode| episode.since - LOOK_BACK_MS / 8);
         let mut start = open.fold(self.usual_start(), Timestamp::min).max(Timestamp::EPOCH).floor(HOUR_MS);
         loop {
-            let pass = self.pass(Window::new(start, self.end))?;
+            let mut pass = self.pass(Window::new(start, self.end))?;
             let is_cut = |episode: &Episode| {
                 let gpu = self.gpus.iter().find(|gpu| Some(gpu.id) == episode.gpu);
                 let first_slots = pass.host.cases.first().and_then(|case| case.timeline.slots.get(..2));
@@ -151,19 +180,37 @@ impl<'a> Examination<'a> {
             if !pass.episodes.iter().any(is_cut) {
                 return Ok(pass);
             }
+            // Weeks of many GPUs are too much to ask of a backend for that.
+            if self.is_a_fleet && self.selected.len() > MOST_GPUS_TO_WIDEN {
+                pass.host
+                    .notes
+                    .push(format!("A finding since about {start} may be older; give host to see its start."));
+                return Ok(pass);
+            }
             start = (self.end - WIDENING * (self.end - start)).max(Timestamp::EPOCH).floor(HOUR_MS);
+            if self.is_a_fleet {
+                start = self
+                    .gpus
+                    .iter()
+                    .filter_map(|gpu| Some(gpu.recorded?.start))
+                    .min()
+                    .map_or(start, |first| start.max(first));
+            }
         }
     }
 
     fn pass(&self, span: Window) -> Result<Pass<'a>, ReadError> {
-        let host = gather(self.inquiry, &self.gpus, &self.needed, span)?;
+        let host = gather(self.inquiry, &self.gpus, &self.needed, span, self.is_a_fleet)?;
         let mut episodes = Vec::new();
         let mut too_early = BTreeMap::new();
         for rule in RULES {
-            for case in host.cases.iter().filter(|case| self.selected.contains(&case.gpu.id)) {
-                match rule.judge(case, &host.cases)? {
+            let machines = host.cases.chunk_by(|a, b| !self.is_a_fleet || a.gpu.host == b.gpu.host);
+            let cases = machines.flat_map(|machine| machine.iter().map(move |case| (case, machine)));
+            for (case, machine) in cases.filter(|(case, _)| self.selected.contains(&case.gpu.id)) {
+                match rule.judge(case, machine)? {
                     Outcome::Judged(found) => {
-                        episodes.extend(found.into_iter().map(|episode| identify(episode, Some(case.gpu))));
+                        let found = found.into_iter().filter_map(|episode| allocated::attribute(case, episode));
+                        episodes.extend(found.map(|episode| identify(episode, Some(case.gpu))));
                     }
                     Outcome::TooEarly(why) => _ = too_early.insert((case.gpu.id, rule.spec().kind), why),
                 }

@@ -1,11 +1,12 @@
 //! Reads the cases of a whole host in a few calls.
 
+use std::collections::HashMap;
 use std::rc::Rc;
 
 use gpulore_model::time::{DAY_MS, HOUR_MS, MINUTE_MS};
 use gpulore_model::{
-    Detail, Event, EventKind, EventQuery, Gpu, GpuId, LiveGpu, Metric, Process, ProcessFilter, ProcessOrder,
-    ProcessQuery, ProcessRecord, ReadError, Reading, SeriesRef, Severity, Timestamp, Window,
+    Detail, Event, EventKind, EventQuery, Gpu, GpuId, JobQuery, LiveGpu, Metric, Process, ProcessFilter, ProcessOrder,
+    ProcessQuery, ProcessRecord, ReadError, Reading, SeriesRef, Severity, Subject, Timestamp, Window,
 };
 
 use super::case::{Case, MachineCase, RECOVERY_CHANGED, life};
@@ -58,12 +59,13 @@ pub struct Host<'a> {
     pub notes: Vec<String>,
 }
 
-/// Reads `gpus`, which are one machine's, with a screen of each metric in `needed`.
+/// Reads `gpus`, which are one machine's or some of a fleet's, with a screen of each metric in `needed`.
 pub fn gather<'a>(
     inquiry: &'a Inquiry<'a>,
     gpus: &[&'a Gpu],
     needed: &[Metric],
     span: Window,
+    is_a_fleet: bool,
 ) -> Result<Host<'a>, ReadError> {
     let ids: Vec<GpuId> = gpus.iter().map(|gpu| gpu.id).collect();
     let series = |metrics: &[Metric]| -> Vec<SeriesRef> {
@@ -84,11 +86,24 @@ pub fn gather<'a>(
     let mut notes = Vec::new();
     let events = read_events(inquiry, gpus, span, &mut notes)?;
     let processes = read_processes(inquiry, &ids, observed, &mut notes)?;
+    let query = JobQuery { gpus: ids.clone(), window: span, filter: ProcessFilter::default(), limit: usize::MAX };
+    let allocations = Rc::new(inquiry.reader.allocations_of(&query)?);
+    // Each read of a backend takes a while, and its present comes without values.
+    let mut at_the_end = HashMap::new();
+    if is_a_fleet {
+        let subjects: Vec<_> = ids.iter().copied().map(Subject::Gpu).collect();
+        at_the_end.extend(ids.iter().zip(inquiry.reader.readings_at(
+            &subjects,
+            Metric::OF_GPUS,
+            span.end.min(inquiry.now),
+        )?));
+    }
 
     let case = |&gpu: &&'a Gpu| {
         let is_this = |live: &&LiveGpu| !gpu.imported && live.info.uuid.as_ref().is_some_and(|uuid| gpu.has_uuid(uuid));
         let live = inquiry.present.and_then(|present| present.snapshot.gpus.iter().find(is_this));
-        let last_reading = match (live.and_then(|live| live.reading.clone()), gpu.recorded) {
+        let at_hand = at_the_end.get(&gpu.id).cloned().unwrap_or_else(|| live.and_then(|live| live.reading.clone()));
+        let last_reading = match (at_hand, gpu.recorded) {
             (None, Some(recorded)) => read_last(inquiry, gpu, recorded.end.min(span.end))?,
             (reading, _) => reading,
         };
@@ -112,6 +127,7 @@ pub fn gather<'a>(
             holders,
             bystanders,
             main_holders,
+            allocations: allocations.clone(),
             tracks: TRACKED.into_iter().zip(&mut tracks).collect(),
             aggregates: screened.iter().copied().zip(&mut aggregates).collect(),
             last_reading,

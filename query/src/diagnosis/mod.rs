@@ -5,6 +5,7 @@
 //! episodes, whose ids and starts stand. In a recorder the `evaluator` does this again and again, and stores what
 //! changed. `fitness` makes a yes or a no of it, for a scheduler.
 
+mod allocated;
 mod burst;
 mod case;
 mod evaluator;
@@ -19,13 +20,15 @@ mod rule;
 mod rules;
 mod slowdown;
 mod survey;
+mod suspects;
 mod timeline;
 mod words;
 
 pub use evaluator::Evaluator;
-pub(crate) use examine::{Report, examine};
+pub(crate) use examine::{Report, examine, examine_hardware};
 pub use fitness::{Fitness, Requirements};
 pub(crate) use inquiry::{Inquiry, Present};
 pub use machine::Machine;
 pub(crate) use rules::NAMELESS_INDEX;
+pub(crate) use suspects::why_incomplete;
 pub(crate) use words::owner;

@@ -23,6 +23,8 @@ pub struct Survey {
     excused: BTreeMap<(&'static str, Vec<FindingKind>), Vec<String>>,
     hardware_is_unchecked: bool,
     pub notes: Vec<String>,
+    /// The checks for which the reader has said that it has no data at all.
+    pub impossible: Vec<(FindingKind, String)>,
 }
 
 impl Survey {
@@ -38,7 +40,9 @@ impl Survey {
         let mut has_a_hardware_check = !case.gpu.imported;
         for spec in RULES.iter().map(|rule| rule.spec()) {
             let mut excuse = |cause| excuses.entry(cause).or_default().push(spec.kind);
-            if observed_ms < spec.shortest_ms {
+            if self.impossible.iter().any(|(kind, _)| *kind == spec.kind) {
+                continue;
+            } else if observed_ms < spec.shortest_ms {
                 excuse("too little time is recorded");
             } else if let Some(cause) = too_early(spec.kind) {
                 excuse(cause);
@@ -71,6 +75,10 @@ impl Survey {
             [a, b, c, d, rest @ ..] if !rest.is_empty() => format!(" ({a}, {b}, {c}, {d} and {} more)", rest.len()),
             _ => format!(" ({})", gpus.join(", ")),
         };
+        let is_possible = |kind| self.impossible.iter().all(|(impossible, _)| *impossible != kind);
+        self.hardware_is_unchecked |=
+            ![FindingKind::Xid, FindingKind::Ecc, FindingKind::RowRemap].into_iter().any(is_possible);
+        skipped.extend(self.impossible.drain(..).map(|(check, reason)| Skip { check, reason }));
         for ((check, cause), gpus) in &self.skipped {
             skipped.push(Skip { check: *check, reason: format!("{cause}{}", on(gpus)) });
         }

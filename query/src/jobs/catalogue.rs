@@ -10,8 +10,8 @@ use std::sync::Arc;
 
 use gpulore_model::time::{DAY_MS, HOUR_MS};
 use gpulore_model::{
-    Allocation, Gpu, GpuId, JobAccount, JobKey, JobKind, JobQuery, Page, Process, ProcessFilter, Querier, Timestamp,
-    Window,
+    Allocation, Gpu, GpuId, JobAccount, JobKey, JobKind, JobQuery, Label, Matching, Page, Process, ProcessFilter,
+    Querier, Timestamp, Window,
 };
 
 use super::job::{filters_for, stretch};
@@ -102,14 +102,37 @@ impl<'a, 'c> Catalogue<'a, 'c> {
         })
     }
 
-    /// At least those that touch `window`.
-    pub(super) fn accounts(&self, window: Window) -> Result<Rc<[JobAccount]>, Error> {
+    /// At least those of this kind and name that touch `window`. A backend is asked for no more, and a store for all.
+    pub(super) fn accounts(
+        &self,
+        window: Window,
+        kind: JobKind,
+        name: Option<&str>,
+    ) -> Result<Rc<[JobAccount]>, Error> {
+        if self.context.capabilities.of_other_machines {
+            return Ok(self.querier.accounts_of(window, kind, name)?.into());
+        }
         self.accounts
             .covering(window, || Ok(if self.has_a_machine { self.querier.job_accounts(window)? } else { Vec::new() }))
     }
 
-    /// At least those that touch `window`.
-    pub(super) fn allocations(&self, window: Window) -> Result<Rc<[Allocation]>, Error> {
+    /// At least those on `gpus` that touch `window` and pass one of `filters`, in the same way.
+    pub(super) fn allocations(
+        &self,
+        gpus: &[Gpu],
+        window: Window,
+        filters: &[ProcessFilter],
+    ) -> Result<Rc<[Allocation]>, Error> {
+        if self.context.capabilities.of_other_machines {
+            let mut all = Vec::new();
+            for filter in filters.iter().cloned() {
+                let gpus = gpus.iter().map(|gpu| gpu.id).collect();
+                all.append(
+                    &mut self.querier.allocations_of(&JobQuery { gpus, window, filter, limit: usize::MAX })?.items,
+                );
+            }
+            return Ok(all.into());
+        }
         let read = || Ok(if self.has_a_machine { self.querier.allocations(window)?.items } else { Vec::new() });
         self.allocations.covering(window, read)
     }
@@ -129,10 +152,16 @@ impl<'a, 'c> Catalogue<'a, 'c> {
         limit: usize,
     ) -> Result<Page<Sighting>, Error> {
         let expected = |gpus: &[Gpu]| gpus.iter().filter(|gpu| !gpu.imported && !gpu.retired).count();
-        let mut others = self.allocated(gpus, window)?;
+        let mut others = self.allocated(gpus, window, filter)?;
         // Under --gpus, a run that is not seen on a GPU may be on a hidden one.
-        if !self.context.hides_gpus && expected(gpus) >= expected(&self.gpus) {
-            let accounts = self.accounts(window)?;
+        let could_be_a_run =
+            filter.pid.is_none() && matches!(filter.label, None | Some((Label::Run | Label::RunId, ..)));
+        if could_be_a_run && !self.context.hides_gpus && expected(gpus) >= expected(&self.gpus) {
+            let name = filter
+                .label
+                .as_ref()
+                .filter(|(label, matching, _)| (*label, *matching) == (Label::Run, Matching::Whole));
+            let accounts = self.accounts(window, JobKind::Run, name.map(|(_, _, name)| name.as_str()))?;
             let runs =
                 accounts.iter().filter(|own| own.job.kind == JobKind::Run && touches(window, own.since, own.until));
             others.extend(runs.map(Sighting::of_run));
@@ -143,16 +172,22 @@ impl<'a, 'c> Catalogue<'a, 'c> {
     /// Of one GPU, and without the runs that were not seen on it.
     pub fn latest_on(&self, gpu: &Gpu, window: Window, limit: usize) -> Result<Page<Sighting>, Error> {
         let gpus = std::slice::from_ref(gpu);
-        self.gather(gpus, window, &ProcessFilter::default(), limit, self.allocated(gpus, window)?)
+        let all = ProcessFilter::default();
+        self.gather(gpus, window, &all, limit, self.allocated(gpus, window, &all)?)
     }
 
-    fn allocated(&self, gpus: &[Gpu], window: Window) -> Result<Vec<Sighting>, Error> {
+    fn allocated(&self, gpus: &[Gpu], window: Window, filter: &ProcessFilter) -> Result<Vec<Sighting>, Error> {
         let local = gpus.iter().filter(|gpu| !gpu.imported);
         let uuids: HashSet<String> = local.filter_map(|gpu| Some(gpu.info.uuid.as_ref()?.to_lowercase())).collect();
         let is_there = |own: &&Allocation| {
             touches(window, own.since, own.until) && own.gpus.iter().any(|uuid| uuids.contains(&uuid.to_lowercase()))
         };
-        Ok(self.allocations(window)?.iter().filter(is_there).map(Sighting::of_allocation).collect())
+        Ok(self
+            .allocations(gpus, window, std::slice::from_ref(filter))?
+            .iter()
+            .filter(is_there)
+            .map(Sighting::of_allocation)
+            .collect())
     }
 
     /// Joins the jobs that processes show with the `others`.

@@ -9,7 +9,7 @@ use gpulore_model::{
 };
 
 use super::catalogue::{Catalogue, Sighting, filters_of_all, in_log};
-use super::job::{Job, Traces, stretch, whole_hours};
+use super::job::{Job, Traces, filters_for, stretch, whole_hours};
 use crate::error::Error;
 
 /// The most processes that are read of one job, or of several at once.
@@ -68,9 +68,13 @@ impl Catalogue<'_, '_> {
             holders.map(|record| (in_log(record.process.job(), logs.get(&record.gpu).copied()), record)).collect();
         let known =
             records.iter().map(|(_, record)| stretch(record.first_seen, record.last_seen)).fold(sighted, Window::union);
-        let around = self.around(known, REACH_MS);
-        let accounts = self.accounts(around)?;
-        let allocations = self.allocations(around)?;
+        // A backend is asked about one job at a time, and a store gives all whatever it is asked.
+        let around =
+            self.around(known, if self.context.capabilities.of_other_machines { BACKEND_REACH_MS } else { REACH_MS });
+        let JobKey { kind, name, .. } = &sightings[0].key;
+        let accounts = self.accounts(around, *kind, Some(name))?;
+        let filters = if matches!(kind, JobKind::Slurm | JobKind::Pod) { filters_for(*kind, name) } else { Vec::new() };
+        let allocations = self.allocations(&self.gpus, around, &filters)?;
         let mut jobs = Vec::new();
         for &sighting in sightings {
             let key = &sighting.key;
@@ -115,8 +119,11 @@ impl Catalogue<'_, '_> {
             let window = if are_lone { whole_hours(sighted) } else { self.all_time };
             return Ok(read(window, ProcessFilter { any_of, ..ProcessFilter::default() })?);
         }
+        // Some backends take no window much longer than that.
+        let end = self.around(sighted, BACKEND_REACH_MS / 2).end;
+        let around = Window::new((end - BACKEND_REACH_MS).max(self.all_time.start), end);
         for filter in any_of {
-            let found = read(if are_lone { sighted } else { self.around(sighted, BACKEND_REACH_MS) }, filter)?;
+            let found = read(if are_lone { sighted } else { around }, filter)?;
             if found.total > 0 {
                 return Ok(found);
             }

@@ -16,6 +16,7 @@ mod loading;
 mod lookup;
 mod neighbours;
 mod outcome;
+mod stand_in;
 mod summary;
 mod timeline;
 

@@ -103,7 +103,10 @@ impl<'a> Ends<'a> {
     }
 
     fn fault(&self, context: &Context, job: &Job, last: Option<LastList>) -> Result<Option<Outcome>, Error> {
-        let Some(window) = last.map(LastList::around) else { return Ok(None) };
+        // Where no process can be seen, the end of its allocation stands in.
+        let end = Window::new(job.window.end - 2 * AROUND_THE_END_MS, job.window.end + AROUND_THE_END_MS);
+        let of_its_allocation = Some(end).filter(|_| !job.would_be_seen && !job.allocations.is_empty());
+        let Some(window) = last.map(LastList::around).or(of_its_allocation) else { return Ok(None) };
         let faults = context.querier()?.events(&EventQuery {
             gpus: job.used_gpus().map(|gpu| gpu.id).collect(),
             window,

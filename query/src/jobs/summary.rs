@@ -84,16 +84,18 @@ impl Use {
                     uses.push(Self { gpu: gpu.clone(), usage: sum(own.map(|own| own.usage)), peak });
                 }
                 add_up_peaks(context, job, &mut uses)?;
+                super::stand_in::add_peaks(context, job, &mut uses)?;
                 all.push(uses);
             }
         }
         Ok(all)
     }
 
-    /// Over the time that it held the GPU.
+    /// Over the time that it held the GPU or, where no process is known, had it allocated.
     pub fn utilization(usage: Usage) -> Option<Number> {
         let busy_ms = usage.busy_ms?;
-        let measured_ms = busy_ms + usage.idle_ms?;
+        let allocated_ms = usage.allocated_ms.filter(|_| usage.held_ms.is_none());
+        let measured_ms = usage.idle_ms.map(|idle_ms| busy_ms + idle_ms).or(allocated_ms)?;
         (measured_ms > 0.0).then(|| Number::derived(100.0 * busy_ms / measured_ms))
     }
 }

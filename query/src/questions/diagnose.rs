@@ -163,6 +163,9 @@ impl Question for Diagnose {
                 ),
             };
         report.notes.into_iter().for_each(|note| context.note(note));
+        if let Some(why) = diagnosis::why_incomplete(&report.unexamined) {
+            context.incomplete(why);
+        }
 
         let unobserved = unobserved_now(&gpus, present.as_ref());
         if reaches(period.window, context.now, 2 * SECOND_MS) && !unobserved.is_empty() {

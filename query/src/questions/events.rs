@@ -2,7 +2,8 @@
 
 use gpulore_model::time::{MINUTE_MS, SECOND_MS};
 use gpulore_model::{
-    Action, Event, EventKind, EventQuery, EventRecord, Metric, Process, Severity, Subject, Timestamp, Window,
+    Action, Event, EventKind, EventQuery, EventRecord, Metric, Process, ProcessKind, Severity, Subject, Timestamp,
+    Window,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -105,6 +106,9 @@ impl Question for Events {
             context.note("Process events are switched off by --no-processes.");
         }
         let querier = context.querier()?;
+        if querier.why_no_processes().is_some() && query.kinds.iter().any(|&kind| kind != EventKind::Xid) {
+            context.incomplete("Events of the kinds asked for may have happened unseen.");
+        }
         let found = querier.events(&query)?;
         if found.total == 0 && (!query.kinds.is_empty() || query.min_severity > Severity::Info) {
             note_last_match(context, &period, &query)?;
@@ -187,7 +191,10 @@ impl Row {
             occurrences: (event.count > 1).then_some(event.count),
             xid: event.xid,
             pci_bus_id: event.pci_bus_id,
-            pid: process.map(|process| process.pid).or(event.pid),
+            pid: process
+                .filter(|process| process.kind != ProcessKind::Allocation)
+                .map(|process| process.pid)
+                .or(event.pid),
             process_name: match process {
                 Some(process) if event.pid != Some(process.pid) => process.name.clone(),
                 _ => event.process_name.or_else(|| process?.name.clone()),
@@ -198,7 +205,10 @@ impl Row {
 
     /// `It happened. (python train.py, pid 4001, ada, slurm:63680)`.
     pub fn description(&self) -> String {
-        let Some(pid) = self.pid else { return self.message.clone() };
+        let Some(pid) = self.pid else {
+            let job = self.owner.as_ref().map(|owner| format!(" ({})", owner.job_id));
+            return self.message.clone() + &job.unwrap_or_default();
+        };
         let owner = self.owner.as_ref();
         let program = joined([self.process_name.as_deref(), owner.and_then(|owner| owner.script.as_deref())], " ");
         let pid = format!("pid {pid}");

@@ -12,6 +12,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::context::Context;
+use crate::diagnosis::{Report, examine_hardware};
 use crate::envelope::Envelope;
 use crate::error::in_argument;
 use crate::moment::{At, Moment, Sampled};
@@ -23,8 +24,13 @@ use crate::rows::{GpuName, Rows, Wording};
 use crate::select::{Which, physical};
 use crate::{Error, findings};
 
-const NEEDED: [Metric; 4] =
-    [Metric::MemoryUsed, Metric::MemoryReserved, Metric::MemoryTotal, Metric::ProcessListPartial];
+const NEEDED: [Metric; 5] = [
+    Metric::GpuUtilization,
+    Metric::MemoryUsed,
+    Metric::MemoryReserved,
+    Metric::MemoryTotal,
+    Metric::ProcessListPartial,
+];
 /// A job's memory swings, so room is judged at its peak over this long.
 const PEAK_OF_MS: i64 = 5 * MINUTE_MS;
 /// More memory than this in use, with no process to be seen, is held by one that cannot be.
@@ -210,6 +216,10 @@ fn candidates<'a>(context: &Context, moment: &'a Moment, inventory: &'a [Gpu]) -
     let lists = moment.processes(context, &parents)?;
     let has_a_scheduler = context.recorder.sources().iter().any(|source| source.name == SourceHealth::ALLOCATIONS);
     let mut allocated = moment.allocated_to(context, &devices)?.into_iter();
+    let why_no_processes = context.querier()?.why_no_processes();
+    if let Some(why) = why_no_processes {
+        context.note(format!("{why}, so a GPU without work and with hardly any memory in use counts as having none."));
+    }
     let all = devices.into_iter().zip(parents).zip(lists).map(|((gpu, parent), list)| {
         let state = moment.state(gpu);
         let is_whole = moment.state(parent).value(Metric::ProcessListPartial) <= Some(0.0);
@@ -219,6 +229,9 @@ fn candidates<'a>(context: &Context, moment: &'a Moment, inventory: &'a [Gpu]) -
             Some(jobs) => (!jobs.is_empty()).then(|| format!("it is allocated to {}", jobs.join(", "))),
             None => has_a_scheduler.then(|| "it may be allocated: its allocations are not known".into()),
         };
+        let is_empty = why_no_processes.is_some()
+            && state.value(Metric::MemoryUsed).is_some_and(|mib| mib <= UNSEEN_HOLDER_MIB)
+            && state.value(Metric::GpuUtilization) < Some(BUSY_PERCENT);
         // Any program that held it would keep it awake.
         let is_asleep = state.status == GpuStatus::Asleep;
         let is_observed = state.status.is_well() && !gpu.imported;
@@ -226,7 +239,7 @@ fn candidates<'a>(context: &Context, moment: &'a Moment, inventory: &'a [Gpu]) -
         Candidate {
             gpu,
             stored: stored.get(&(&gpu.host, &gpu.info.uuid)).copied(),
-            holders: (holders > 0 || (list.is_ok() && is_whole) || is_asleep).then_some(holders),
+            holders: (holders > 0 || (list.is_ok() && is_whole) || is_empty || is_asleep).then_some(holders),
             processes: own.count(),
             used_mib: state.value(Metric::MemoryUsed),
             free_mib: state.memory_free_mib(),
@@ -243,13 +256,16 @@ fn object_to_the_unhealthy(context: &Context, candidates: &mut [Candidate], inve
     let present = context.present_if_recording(&Which::default().present(&[]));
     // A fleet's nodes report once a step, so the last moment alone would hold no report.
     let window = Window::new(context.now - PEAK_OF_MS, context.now + 1);
-    let mut episodes = findings::episodes(context, &gpus, inventory, window, present.as_ref())?;
+    let Report { mut episodes, unexamined, .. } =
+        findings::report(context, &gpus, inventory, window, present.as_ref(), examine_hardware)?;
     episodes.retain(|episode| episode.counts_against_the_node() && episode.severity > Severity::Info);
     for candidate in candidates {
         let id = candidate.stored.map(|stored| physical(stored, inventory).id);
         let own = episodes.iter().filter(|episode| id.is_some() && episode.gpu == id);
         if let Some(worst) = own.max_by_key(|episode| episode.severity) {
             candidate.objection = Some(format!("it is unhealthy: {} ({})", worst.kind.word(), worst.action.word()));
+        } else if let Some(sign) = id.and_then(|id| unexamined.get(&id)).filter(|_| candidate.objection.is_none()) {
+            candidate.objection = Some(format!("it shows a sign of {}; give host to have it examined", sign.word()));
         }
     }
     Ok(())
@@ -274,8 +290,8 @@ fn lack_of_room(candidate: &Candidate, needed_mib: Option<f64>) -> Option<String
     }
     let unseen_mib = candidate.used_mib.filter(|&mib| mib > UNSEEN_HOLDER_MIB && candidate.processes == 0);
     match candidate.holders {
-        None => Some("its processes are not known; give memory_mib to go by memory".into()),
-        Some(0) => unseen_mib.map(|mib| format!("{} MiB are in use, though no process is seen", whole(mib))),
+        None if unseen_mib.is_none() => Some("its processes are not known; give memory_mib to go by memory".into()),
+        None | Some(0) => unseen_mib.map(|mib| format!("{} MiB are in use, though no process is seen", whole(mib))),
         Some(1) => Some("it has a compute process".into()),
         Some(count) => Some(format!("it has {count} compute processes")),
     }

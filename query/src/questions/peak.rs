@@ -144,6 +144,10 @@ fn holders_at(context: &Context, period: &Period, peaks: &[Aggregate]) -> Result
     if context.hides_processes {
         return Ok(Vec::new());
     }
+    if let Some(why) = context.querier()?.why_no_processes() {
+        context.note(format!("{why}; list_gpus at a peak's time says whose its GPU was."));
+        return Ok(Vec::new());
+    }
     let parents = period.physical_ids();
     let moments = peaks.iter().enumerate().filter_map(|(n, peak)| Some((parents[n / PEAKS.len()], peak.max_at?)));
     let moments: Vec<_> = moments.flat_map(|(gpu, at)| [(gpu, at), (gpu, at + NEXT_LIST_WITHIN_MS)]).collect();

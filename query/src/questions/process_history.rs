@@ -113,7 +113,10 @@ impl Question for ProcessHistory {
     fn answer(context: &Context, arguments: Arguments) -> Result<Answer, Error> {
         let Arguments { scope, filter, sort, limit, points } = arguments;
         let period = Period::observe(context, &scope, Metric::GpuUtilization)?;
-        period.note_unread_lists(context)?;
+        match context.querier()?.why_no_processes() {
+            Some(why) => context.incomplete(format!("{why}; list_jobs has its pods and Slurm jobs.")),
+            None => period.note_unread_lists(context)?,
+        }
         let mig_uuid = period.gpus.iter().find(|gpu| gpu.is_mig()).and_then(|gpu| gpu.info.uuid.clone());
         let of_the_job = period.job.as_ref().map(Job::filter).unwrap_or_default();
         let filter = as_printed(ProcessFilter {

@@ -1,6 +1,6 @@
 //! Aggregates of a window. Each is assembled from a few folds of the exported points, such as their count and sum.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
 use gpulore_model::exported::{self, Instrument, key};
 use gpulore_model::time::format_duration_ms;
@@ -8,18 +8,10 @@ use gpulore_model::{Aggregate, Detail, GpuStatus, Metric, MetricKind, ReadError,
 
 use super::context::Context;
 use super::inventory::Device;
-use super::names::{in_unit, maxima_of, selector, values_of};
-use crate::cache::Figure;
+use super::names::{Figure, in_unit, maxima_of, selector, values_of};
+use crate::aggregate::{self, subjects_by_metric};
 use crate::peaks::{self, Peak};
 use crate::transport::{Fold, Matchers};
-
-pub fn subjects_by_metric(series: &[SeriesRef]) -> BTreeMap<Metric, Vec<Subject>> {
-    let mut subjects: BTreeMap<Metric, Vec<Subject>> = BTreeMap::new();
-    for series in series {
-        subjects.entry(series.metric).or_default().push(series.subject.clone());
-    }
-    subjects
-}
 
 fn folds(metric: Metric, detail: Detail) -> &'static [Fold] {
     use Fold::{Count, Increase, Max, Min, P50, P95, P99, Resets, Stddev, Sum};
@@ -72,11 +64,12 @@ pub fn read(
             continue;
         };
         let exported = |fold| columns[*places.get(&(metric, fold))?].value(subject);
-        let mut aggregate = assemble(metric, device.gpu.interval_ms, exported, columns[0].value(subject));
+        let mut aggregate = aggregate::assemble(device.gpu.interval_ms, exported, |value| in_unit(metric, value));
         if aggregate.samples > 0 {
+            let observed_ms = columns[0].value(subject).map_or(i64::MAX, |seconds| (seconds * 1000.0).round() as i64);
             let awaited_ms = awaited_ms(device, window, context);
             longest_wait_ms = longest_wait_ms.max(awaited_ms);
-            aggregate.covered_ms = (aggregate.covered_ms + awaited_ms).min(window.length_ms());
+            aggregate.covered_ms = (aggregate.covered_ms.min(observed_ms) + awaited_ms).min(window.length_ms());
         }
         if let Some(height) = exported(Fold::Max).filter(|_| detail >= Detail::Peak && !metric.is_counter()) {
             let not_before = device.gpu.recorded.map_or(window.start, |recorded| recorded.start.max(window.start));
@@ -84,7 +77,7 @@ pub fn read(
                 Subject::Gpu(_) => device.matchers(),
                 Subject::Host(host) => Matchers::default().equal(key::HOST, host),
             };
-            peaks.push((place, Peak { selector: maxima_of(metric).and(&own), height, not_before }));
+            peaks.push((place, Peak::of(maxima_of(metric).and(&own), height, not_before)));
         }
         found.push(aggregate);
     }
@@ -93,35 +86,6 @@ pub fn read(
     }
     note_methods(context, by_metric.keys().copied(), detail, step_ms, longest_wait_ms);
     Ok(found)
-}
-
-fn assemble(
-    metric: Metric,
-    step_ms: i64,
-    exported: impl Fn(Fold) -> Option<f64>,
-    observed_seconds: Option<f64>,
-) -> Aggregate {
-    let Some(count) = exported(Fold::Count).filter(|&count| count > 0.0) else { return Aggregate::default() };
-    let get = |fold| exported(fold).map(|value| in_unit(metric, value));
-    let resets = exported(Fold::Resets);
-    // `increase` extrapolates, so it serves only where the difference would be wrong.
-    let difference = get(Fold::Max).zip(get(Fold::Min)).map(|(max, min)| max - min);
-    let percentiles = get(Fold::P50).zip(get(Fold::P95)).zip(get(Fold::P99));
-    Aggregate {
-        samples: count as u64,
-        covered_ms: (count * step_ms as f64).min(observed_seconds.map_or(f64::MAX, |seconds| seconds * 1000.0)).round()
-            as i64,
-        resolution_ms: step_ms,
-        min: get(Fold::Min),
-        max: get(Fold::Max),
-        mean: exported(Fold::Sum).map(|sum| in_unit(metric, sum / count)),
-        stddev: get(Fold::Stddev),
-        percentiles: percentiles.map(|((p50, p95), p99)| [p50, p95, p99]),
-        approximate: true,
-        increase: resets.and_then(|resets| if resets > 0.0 { get(Fold::Increase) } else { difference }),
-        resets: resets.map(|resets| resets as u64),
-        ..Aggregate::default()
-    }
 }
 
 /// How much of the window a current GPU's next push will bring. That is no gap.

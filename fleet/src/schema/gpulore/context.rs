@@ -5,15 +5,17 @@ use std::cell::OnceCell;
 use gpulore_model::{Hints, ReadError, Subject, Window};
 
 use super::inventory::Inventory;
-use crate::cache::{Cache, Column, Figure};
-use crate::settings::FleetSettings;
+use super::names::Figure;
+use crate::cache::{Cache, Column};
+use crate::schema::why_empty;
+use crate::settings::{FleetSchema, FleetSettings};
 use crate::transport::Api;
 
 pub struct Context<'a> {
     pub api: Api<'a>,
     settings: &'a FleetSettings,
     hints: Hints,
-    cache: Cache,
+    cache: Cache<Figure>,
     inventory: OnceCell<Inventory>,
 }
 
@@ -27,7 +29,16 @@ impl<'a> Context<'a> {
             return Ok(inventory);
         }
         let inventory = Inventory::read(&self.api, self.settings, &self.hints)?;
+        if inventory.devices.is_empty() {
+            self.api.incomplete(why_empty(&self.api, FleetSchema::Gpulore, self.api.memory(&self.hints)));
+        }
         Ok(self.inventory.get_or_init(|| inventory))
+    }
+
+    /// Unlike [`Self::inventory`], it does not look for the reason why there are none.
+    pub fn has_gpus(&self) -> Result<bool, ReadError> {
+        let inventory = Inventory::read(&self.api, self.settings, &self.hints)?;
+        Ok(!inventory.devices.is_empty() && self.inventory.set(inventory).is_ok())
     }
 
     pub fn is_simulated(&self) -> bool {

@@ -60,7 +60,11 @@ pub fn read(context: &Context, gpus: &[GpuId], window: Window) -> Result<Vec<(Su
     let gpus_seen = selector(exported::GPU_SEEN).equal(key::EDGE, exported::LAST).and(&selection.matchers);
     let owner: Vec<_> = Label::ALL.iter().map(|label| label.attribute()).collect();
     let terms = [
-        fold(seen(exported::LAST), Fold::Max, &[&[key::ADVICE, key::FINDING_ID][..], &owner].concat()),
+        fold(
+            seen(exported::LAST),
+            Fold::Max,
+            &[&[key::ADVICE, key::FINDING_ID, key::PROCESS_TYPE, key::INCARNATION][..], &owner].concat(),
+        ),
         fold(seen(exported::ENDED), Fold::Last, &[]),
         fold(seen(exported::FIRST), Fold::Last, &[]),
         fold(selector(exported::FINDING), Fold::Last, &[]),
@@ -120,7 +124,7 @@ pub fn read(context: &Context, gpus: &[GpuId], window: Window) -> Result<Vec<(Su
             let what = xid.map_or(kind.title().into(), |xid| format!("XID {xid}"));
             let process = pid.map(|_| describe(&row.labels));
             // As on the node, the runs of one program are episodes of one trouble.
-            let variant = match process.as_ref().filter(|_| xid.is_none() && !hardware) {
+            let variant = match process.as_ref().filter(|process| process.is_holder() && xid.is_none() && !hardware) {
                 Some(process) => format!("{host} {:?}", [&process.user, &process.name, &process.script]),
                 None => format!("{host} {id}"),
             };

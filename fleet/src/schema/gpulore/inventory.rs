@@ -4,17 +4,17 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use gpulore_model::exported::{self, key};
-use gpulore_model::time::{DAY_MS, format_duration_ms};
+use gpulore_model::time::DAY_MS;
 use gpulore_model::{Gpu, GpuId, GpuInfo, GpuStatus, Hints, MigInfo, ReadError, Subject, Timestamp, Window};
 
-use super::names::{BY_SUBJECT, selector};
+use super::names::{BY_SUBJECT, Figure, selector};
 use crate::cache::Naming;
 use crate::settings::FleetSettings;
-use crate::transport::{Api, Fold, Labels, Matchers, Row, Selector};
+use crate::transport::{Api, Fold, Labels, Matchers, Row, Selector, pieces};
 
-/// How long a silent node is remembered, unless a question reaches further back.
-const MEMORY_MS: i64 = 30 * DAY_MS;
-const LONGEST_MEMORY_MS: i64 = 400 * DAY_MS;
+/// The label that a scrape adds, and its usual form.
+const INSTANCE: &str = "instance";
+const ADDRESS: &str = ".+:[0-9]+";
 
 /// A GPU or a MIG instance, with what its node has said of it.
 pub struct Device {
@@ -67,25 +67,17 @@ pub struct Inventory {
 impl Inventory {
     pub fn read(api: &Api, settings: &FleetSettings, hints: &Hints) -> Result<Self, ReadError> {
         let host = hints.host.clone().filter(|host| host.len() < 1000);
-        let memory_ms = (api.now - hints.since.unwrap_or(api.now)).clamp(MEMORY_MS, LONGEST_MEMORY_MS).min(api.now.0);
-        let mut inventory =
-            Self::read_within(api, settings, Matchers::default().equal_if(key::HOST, host.as_ref()), memory_ms)?;
+        let memory = api.memory(hints);
+        let inventory =
+            Self::read_within(api, settings, Matchers::default().equal_if(key::HOST, host.as_ref()), memory)?;
         // The error for an unknown host lists those that there are.
         if inventory.devices.is_empty() && host.is_some() {
-            inventory = Self::read_within(api, settings, Matchers::default(), memory_ms)?;
-        }
-        if inventory.devices.is_empty() {
-            api.incomplete(format!(
-                "The backend has no {} of the last {}: check the nodes' export, and that it gives Prometheus's names \
-                 (-opentelemetry.usePrometheusNaming, for VictoriaMetrics).",
-                exported::GPU_UP.prometheus_name(),
-                format_duration_ms(memory_ms),
-            ));
+            return Self::read_within(api, settings, Matchers::default(), memory);
         }
         Ok(inventory)
     }
 
-    fn read_within(api: &Api, settings: &FleetSettings, scope: Matchers, memory_ms: i64) -> Result<Self, ReadError> {
+    fn read_within(api: &Api, settings: &FleetSettings, scope: Matchers, memory: Window) -> Result<Self, ReadError> {
         let usual_step_ms = settings.step_ms.max(1);
         let recent_ms = settings.stale_after_ms.max(2 * usual_step_ms) + usual_step_ms;
         let mut inventory = Self { recent_ms, usual_step_ms, scope: scope.clone(), ..Self::default() };
@@ -100,7 +92,7 @@ impl Inventory {
         let [last, first, not_up, down] = api.each([last, first, not_up, down], api.now)?;
         inventory.add(&last, &first, true);
 
-        match inventory.add_silent(api, &up, memory_ms) {
+        match api.attempt(|| inventory.add_silent(api, &up, memory)) {
             Err(ReadError::Refused(why)) => api.incomplete(format!("Silent nodes may be left out, since {why}.")),
             other => other?,
         }
@@ -109,18 +101,37 @@ impl Inventory {
     }
 
     /// The index tells who else there has been. Only their points are read so far back.
-    fn add_silent(&mut self, api: &Api, up: &Selector, memory_ms: i64) -> Result<(), ReadError> {
-        let known = api.series(up, Window::new(api.now - memory_ms, api.now))?;
+    fn add_silent(&mut self, api: &Api, up: &Selector, memory: Window) -> Result<(), ReadError> {
+        let known = api.series(up, memory)?;
         let silent: Vec<&Labels> = known.iter().filter(|labels| self.find(labels).is_none()).collect();
         if !silent.is_empty() {
             let any = |attribute| {
                 self.scope.clone().any_of(attribute, silent.iter().filter_map(|labels| labels.get(attribute)))
             };
             let narrowest = [any(key::GPU), any(key::HOST)].into_iter().find(Matchers::is_short);
-            let [last, first] = api.each(edges(narrowest.as_ref().unwrap_or(&self.scope), memory_ms), api.now)?;
+            let mut last = Vec::new();
+            let mut first = Vec::new();
+            for piece in pieces(memory).rev() {
+                let terms = edges(narrowest.as_ref().unwrap_or(&self.scope), piece.length_ms());
+                let [mut own_last, mut own_first] = api.each(terms, piece.end)?;
+                last.append(&mut own_last);
+                first.append(&mut own_first);
+            }
             self.add(&last, &first, false);
         }
+        self.leave_out_unmarked_scrapes(&known);
         Ok(())
+    }
+
+    /// A node of an earlier release does not mark what is scraped from it. Those series have an address as their
+    /// instance, which tells them apart unless some pushed series have one too.
+    fn leave_out_unmarked_scrapes(&mut self, known: &[Labels]) {
+        let port = |labels: &Labels| labels.get(INSTANCE)?.rsplit_once(':')?.1.parse::<u16>().ok();
+        let pushing: HashSet<GpuId> =
+            known.iter().filter(|labels| port(labels).is_none()).filter_map(|labels| self.find(labels)).collect();
+        if pushing.len() == self.devices.len() && known.iter().any(|labels| port(labels).is_some()) {
+            self.scope = self.scope.clone().unlike(INSTANCE, ADDRESS);
+        }
     }
 
     fn add(&mut self, last: &[Row], first: &[Row], is_reported: bool) {
@@ -196,6 +207,10 @@ impl Inventory {
         }
     }
 
+    pub fn scope(&self) -> Matchers {
+        self.scope.clone()
+    }
+
     pub fn find(&self, labels: &Labels) -> Option<GpuId> {
         self.by_host.get(labels.get(key::HOST)?)?.get(labels.get(key::GPU)?).copied()
     }
@@ -266,14 +281,23 @@ impl Inventory {
         }
         Selection { matchers, is_exact: others.is_empty(), asked }
     }
+
+    /// Matches at least these subjects' series in `window`. What selects a GPU lets its host's series through too.
+    pub fn matchers(&self, subjects: &[Subject], window: Window) -> Matchers {
+        self.select(&self.witnesses(subjects), window).matchers
+    }
 }
 
 impl Naming for Inventory {
-    const BY_SUBJECT: &[&str] = BY_SUBJECT;
+    type Figure = Figure;
 
-    fn matchers(&self, subjects: &[Subject], window: Window) -> Matchers {
-        // What selects a GPU lets its host's series through too.
-        self.select(&self.witnesses(subjects), window).matchers
+    fn terms(
+        &self,
+        Figure { selector, fold, length_ms }: &Figure,
+        subjects: &[Subject],
+        stamps: Window,
+    ) -> Vec<String> {
+        vec![selector.and(&self.matchers(subjects, stamps)).folded(*fold, *length_ms, BY_SUBJECT)]
     }
 
     fn subject(&self, labels: &Labels) -> Option<Subject> {

@@ -8,6 +8,7 @@ mod context;
 mod events;
 mod findings;
 mod inventory;
+mod jobs;
 mod moments;
 mod names;
 mod processes;
@@ -15,14 +16,16 @@ mod steps;
 mod usage;
 
 use gpulore_model::{
-    Aggregate, Caveat, Detail, Episode, EventQuery, EventReader, EventRecord, Extent, FindingReader, FlagTimes, Gpu,
-    GpuId, Grouping, Hints, InventoryReader, JobQuery, JobReader, JobSpan, ListDetail, Metric, Omitted, Page,
-    PresentQuery, ProcessQuery, ProcessReader, ProcessRecord, ProcessSample, Querier, ReadError, Reading, SeriesReader,
-    SeriesRef, Snapshot, Step, Steps, Subject, Timestamp, TopK, UsageReport, Window,
+    Aggregate, Allocations, Caveat, Detail, Episode, EventQuery, EventReader, EventRecord, Extent, FindingReader,
+    FlagTimes, Gpu, GpuId, Grouping, Hints, InventoryReader, JobAccount, JobKind, JobQuery, JobReader, JobSpan,
+    ListDetail, Metric, Page, PresentQuery, ProcessFilter, ProcessQuery, ProcessReader, ProcessRecord, ProcessSample,
+    ProcessUsage, Querier, ReadError, Reading, SeriesReader, SeriesRef, Snapshot, Step, Steps, Subject, Timestamp,
+    TopK, Usage, UsageKey, UsageReport, Window,
 };
 
 use self::context::Context;
 use crate::settings::FleetSettings;
+use crate::shares;
 use crate::transport::Api;
 
 pub struct Reader<'a>(Context<'a>);
@@ -30,6 +33,18 @@ pub struct Reader<'a>(Context<'a>);
 impl<'a> Reader<'a> {
     pub fn new(api: Api<'a>, settings: &'a FleetSettings, hints: Hints) -> Self {
         Self(Context::new(api, settings, hints))
+    }
+
+    pub fn api(&self) -> &Api<'a> {
+        &self.0.api
+    }
+
+    pub fn into_api(self) -> Api<'a> {
+        self.0.api
+    }
+
+    pub fn has_gpus(&self) -> Result<bool, ReadError> {
+        self.0.has_gpus()
     }
 }
 
@@ -101,13 +116,30 @@ impl ProcessReader for Reader<'_> {
         grouping: Grouping,
         _: Option<TopK>,
     ) -> Result<UsageReport, ReadError> {
-        Ok(UsageReport { groups: usage::read(&self.0, gpus, window, grouping)?, omitted: Omitted::default() })
+        Ok(shares::report(usage::shares(&self.0, gpus, window, &[grouping])?, grouping))
+    }
+
+    fn usage_by_both(
+        &self,
+        gpus: &[GpuId],
+        window: Window,
+        groupings: [Grouping; 2],
+    ) -> Result<Vec<([UsageKey; 2], Usage)>, ReadError> {
+        Ok(shares::by_both(usage::shares(&self.0, gpus, window, &groupings)?, groupings))
     }
 }
 
 impl JobReader for Reader<'_> {
     fn jobs(&self, query: &JobQuery) -> Result<Page<JobSpan>, ReadError> {
         processes::jobs(&self.0, query)
+    }
+
+    fn usage_of(&self, gpus: &[GpuId], window: Window, filter: &ProcessFilter) -> Result<Vec<ProcessUsage>, ReadError> {
+        Ok(shares::of_processes(usage::of_holders(&self.0, gpus, window, &processes::described(), filter)?))
+    }
+
+    fn accounts_of(&self, window: Window, kind: JobKind, name: Option<&str>) -> Result<Vec<JobAccount>, ReadError> {
+        jobs::accounts(&self.0, window, kind, name)
     }
 }
 
@@ -130,5 +162,21 @@ impl Querier for Reader<'_> {
 
     fn is_simulated(&self) -> bool {
         self.0.is_simulated()
+    }
+
+    fn allocations(&self, window: Window) -> Result<Allocations, ReadError> {
+        let gpus = self
+            .0
+            .inventory()?
+            .devices
+            .iter()
+            .filter(|device| !device.gpu.is_mig())
+            .map(|device| device.gpu.id)
+            .collect();
+        self.allocations_of(&JobQuery { gpus, window, filter: ProcessFilter::default(), limit: usize::MAX })
+    }
+
+    fn allocations_of(&self, query: &JobQuery) -> Result<Allocations, ReadError> {
+        jobs::allocations(&self.0, query)
     }
 }

@@ -10,7 +10,7 @@ use gpulore_model::{
 
 use super::context::Context;
 use super::inventory::{Device, Inventory};
-use super::names::{BY_SUBJECT, in_unit, selector, values_of};
+use super::names::{BY_SUBJECT, in_unit, pushed, selector, values_of};
 use super::processes::{describe, described, identify, newest, note_summed};
 use crate::cache::Naming;
 use crate::transport::{Fold, Matchers, NAME, Row, Selector, labels};
@@ -77,7 +77,10 @@ fn list_term(matchers: &Matchers, length_ms: i64, offset_ms: i64) -> String {
     let parts = [exported::PROCESS_SEEN, exported::PROCESS_MEMORY_MAX, exported::PROCESS_UTILIZATION, count];
     format!(
         "last_over_time({})",
-        Selector::any_of(parts.map(Instrument::prometheus_name)).and(matchers).range(length_ms, offset_ms)
+        Selector::any_of(parts.map(Instrument::prometheus_name))
+            .and(&pushed())
+            .and(matchers)
+            .range(length_ms, offset_ms)
     )
 }
 

@@ -3,13 +3,27 @@
 use gpulore_model::Metric;
 use gpulore_model::exported::{Instrument, key};
 
-use crate::transport::Selector;
+use crate::aggregate::without_noise;
+use crate::transport::{Fold, Matchers, Selector};
 
 /// What tells GPUs apart, and hosts, whose series have no GPU.
 pub const BY_SUBJECT: &[&str] = &[key::HOST, key::GPU];
 
+/// A fold of some series over the `length_ms` up to a time.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Figure {
+    pub selector: Selector,
+    pub fold: Fold,
+    pub length_ms: i64,
+}
+
+/// A node that is scraped as well as pushing has most series twice.
+pub fn pushed() -> Matchers {
+    Matchers::default().equal(key::SCRAPED, "")
+}
+
 pub fn selector(instrument: Instrument) -> Selector {
-    Selector::named(instrument.prometheus_name())
+    Selector::named(instrument.prometheus_name()).and(&pushed())
 }
 
 /// A gauge's step means, or the last values of a counter or of flags.
@@ -23,10 +37,8 @@ pub fn maxima_of(metric: Metric) -> Selector {
     Instrument::max_of(metric).map_or_else(|| values_of(metric), selector)
 }
 
-/// An exported value in its metric's unit, without the noise that the conversion leaves: 0.93 is 93.
 pub fn in_unit(metric: Metric, exported: f64) -> f64 {
-    let value = exported / metric.info().otel.factor;
-    if value.abs() < 1e9 { (value * 1e6).round() / 1e6 } else { value }
+    without_noise(exported / metric.info().otel.factor)
 }
 
 #[cfg(test)]

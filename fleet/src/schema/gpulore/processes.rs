@@ -8,8 +8,8 @@ use gpulore_model::exported::{self, MAX_PROCESSES, key};
 use gpulore_model::text::MAX_NAME_CHARS;
 use gpulore_model::time::MINUTE_MS;
 use gpulore_model::{
-    Condition, GpuId, JobQuery, JobSpan, Label, Matching, Metric, Page, Process, ProcessFilter, ProcessId,
-    ProcessOrder, ProcessQuery, ProcessRecord, ReadError, Timestamp, Window,
+    Condition, GpuId, JobKey, JobKind, JobQuery, JobSpan, Label, Matching, Metric, Page, Process, ProcessFilter,
+    ProcessId, ProcessOrder, ProcessQuery, ProcessRecord, ReadError, Timestamp, Window,
 };
 
 use super::context::Context;
@@ -37,20 +37,37 @@ pub fn identity(record: &ProcessRecord) -> Identity {
 /// [`BY_PROCESS`], and every attribute that describes a process.
 pub fn described() -> Vec<&'static str> {
     let labels = Label::ALL.iter().map(|label| label.attribute());
-    BY_PROCESS.iter().copied().chain([key::PROCESS_TYPE]).chain(labels).collect()
+    BY_PROCESS.iter().copied().chain([key::PROCESS_TYPE, key::INCARNATION]).chain(labels).collect()
 }
 
 pub fn describe(labels: &Labels) -> Arc<Process> {
+    let host = labels.get(key::HOST).unwrap_or_default();
+    // A node of an earlier release tells only when it first saw the process on this GPU.
+    let incarnation = labels.get(key::INCARNATION).or(labels.get(key::FIRST_SEEN)).unwrap_or_default();
     let mut process = Process {
         pid: labels.parsed(key::PID).unwrap_or_default(),
-        incarnation: labels.parsed(key::FIRST_SEEN).unwrap_or_default(),
+        incarnation: incarnation_on(host, incarnation),
         kind: labels.word(key::PROCESS_TYPE).unwrap_or_default(),
         ..Process::default()
     };
     for &label in Label::ALL {
         process.set(label, labels.text(label.attribute()));
     }
+    process.launcher = process.launcher.map(|launcher| format!("{launcher}@{host}"));
     Arc::new(process)
+}
+
+fn incarnation_on(host: &str, incarnation: &str) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one((host, incarnation))
+}
+
+/// A node's key of a job as [`describe`] makes it: a PID on one host has nothing to do with the same on another.
+pub fn on_host(job: JobKey, host: &str) -> JobKey {
+    match job.kind {
+        JobKind::Pid => JobKey { instance: incarnation_on(host, &job.instance).to_string(), ..job },
+        JobKind::Launcher => JobKey { instance: format!("{}@{host}", job.instance), ..job },
+        _ => job,
+    }
 }
 
 /// The newest row of each process in rows of last-seen times. An owner that was found late starts a new series.
@@ -87,7 +104,7 @@ pub fn select_processes(inventory: &Inventory, processes: Vec<Identity>, window:
 }
 
 /// The filter as alternatives, since a name or a pod may be in either of two labels. None if nothing can match.
-fn alternatives(filter: &ProcessFilter, base: Matchers) -> Vec<Matchers> {
+pub fn alternatives(filter: &ProcessFilter, base: Matchers) -> Vec<Matchers> {
     let mut all = vec![base.present(key::PID).equal_if(key::PID, filter.pid)];
     for condition @ Condition { matching, text, .. } in filter.conditions() {
         if text.chars().nth(MAX_NAME_CHARS).is_some() {
@@ -157,8 +174,8 @@ pub fn read(context: &Context, query: &ProcessQuery) -> Result<Page<ProcessRecor
     }
     let matchers = select_processes(inventory, first.clone(), query.window);
     let of = |instrument| selector(instrument).and(&matchers);
-    let last_seen = of(exported::PROCESS_SEEN).folded(Fold::Max, context.api.now - stamps.start, &described());
-    let last_seen = context.api.query(&last_seen, context.api.now)?;
+    let last_seen = |length_ms| of(exported::PROCESS_SEEN).folded(Fold::Max, length_ms, &described());
+    let last_seen = context.api.piecewise(Window::new(stamps.start, context.api.now), last_seen)?;
     let last_seen = newest(inventory, &last_seen);
     let mean = exported::PROCESS_MEMORY;
     let max = exported::PROCESS_MEMORY_MAX;
@@ -174,7 +191,7 @@ pub fn read(context: &Context, query: &ProcessQuery) -> Result<Page<ProcessRecor
         if let Some(&height) = peak.get(&process) {
             let own = inventory.device(gpu)?.matchers().equal(key::PID, pid).equal(key::FIRST_SEEN, first_seen.0);
             let not_before = first_seen.max(query.window.start);
-            peaks.push((items.len(), Peak { selector: selector(max).and(&own), height, not_before }));
+            peaks.push((items.len(), Peak::of(selector(max).and(&own), height, not_before)));
         }
         items.push(ProcessRecord {
             id: id_of(process),
@@ -206,9 +223,17 @@ pub fn jobs(context: &Context, query: &JobQuery) -> Result<Page<JobSpan>, ReadEr
         return Ok(Page::default());
     }
     let selection = inventory.select(&query.gpus, query.window);
-    let seen =
-        selector(exported::PROCESS_SEEN).and(&selection.matchers).folded(Fold::Max, stamps.length_ms(), &described());
-    let rows = context.api.query(&seen, stamps.end)?;
+    // Only a hint: the filter decides below.
+    let narrowed = match &alternatives(&query.filter, selection.matchers.clone())[..] {
+        [] => return Ok(Page::default()),
+        all if selection.matchers.fit(2 * all.len()) => all.to_vec(),
+        _ => vec![selection.matchers.clone()],
+    };
+    let seen = |length_ms| {
+        let each = narrowed.iter().map(|one| selector(exported::PROCESS_SEEN).and(one).over(Fold::Max, length_ms));
+        Fold::Max.across(&described(), &each.collect::<Vec<_>>().join(" or "))
+    };
+    let rows = context.api.piecewise(stamps, seen)?;
     let records = newest(inventory, &rows).into_iter().map(|(identity @ (gpu, _, first_seen), (last_seen, labels))| {
         ProcessRecord {
             id: id_of(identity),

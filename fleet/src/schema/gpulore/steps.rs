@@ -1,74 +1,28 @@
 //! Stepped series of GPUs, hosts and processes. The backend folds the points of each step, in one range query.
 
-use std::collections::{BTreeMap, HashMap};
-use std::hash::Hash;
+use std::collections::BTreeMap;
 
 use gpulore_model::exported;
 use gpulore_model::{FlagTimes, Metric, ProcessRecord, ReadError, SeriesRef, Step, Steps, Window};
 
-use super::aggregates::{note_unexported_maxima, subjects_by_metric};
+use super::aggregates::note_unexported_maxima;
 use super::context::Context;
 use super::names::{BY_SUBJECT, in_unit, maxima_of, selector, values_of};
 use super::processes::{BY_PROCESS, identify, identity, select_processes};
+use crate::aggregate::{self, STEP_FOLDS, subjects_by_metric};
 use crate::cache::Naming;
-use crate::transport::{Fold, Labels, Selector};
+use crate::stepped::{self, FLAG_BITS, read};
+use crate::transport::{Fold, Selector};
 
-const FOLDS: [Fold; 4] = [Fold::Count, Fold::Sum, Fold::Min, Fold::Max];
-
-/// The bits that a plausible mask can have.
-const FLAG_BITS: usize = 16;
 /// VictoriaMetrics allows a subquery 100,000 points of each series.
 const MAX_SUBQUERY_POINTS: i64 = 50_000;
 
-/// The steps that have points, by their index, each with the value of each of `N` terms.
-type Filled<const N: usize> = BTreeMap<usize, [Option<f64>; N]>;
-
 fn folds(values: &Selector, maxima: &Selector, length_ms: i64, by: &[&str]) -> [String; 4] {
-    FOLDS.map(|fold| if fold == Fold::Max { maxima } else { values }.folded(fold, length_ms, by))
+    STEP_FOLDS.map(|fold| if fold == Fold::Max { maxima } else { values }.folded(fold, length_ms, by))
 }
 
-/// For the place of each source and each subject that `subject_of` finds, its steps.
-/// `terms_of` gives a source's terms for a step of some length.
-fn read<S, K: Eq + Hash, const N: usize>(
-    context: &Context,
-    sources: &[S],
-    steps: Steps,
-    terms_of: impl Fn(&S, i64) -> [String; N],
-    subject_of: impl Fn(&Labels) -> Option<K>,
-) -> Result<HashMap<(usize, K), Filled<N>>, ReadError> {
-    let mut found: HashMap<_, Filled<N>> = HashMap::new();
-    let Some(past) = steps.window.intersect(Window::new(steps.window.start, context.api.now)) else { return Ok(found) };
-    // A step that the window cuts is read by itself, so that nothing from outside gets in.
-    let whole = Window::new(past.start.ceil(steps.step_ms).min(past.end), past.end.floor(steps.step_ms));
-    let parts = [Window::new(past.start, whole.start), whole, Window::new(whole.end.max(whole.start), past.end)];
-    for part in parts.into_iter().filter(|part| part.length_ms() > 0) {
-        let length_ms = steps.step_ms.min(part.length_ms());
-        let terms: Vec<_> = sources.iter().flat_map(|source| terms_of(source, length_ms)).collect();
-        let count = part.length_ms() / length_ms;
-        let answers = if count == 1 {
-            context.api.instant(&terms, part.end)?
-        } else {
-            context.api.range(&terms, part.start + length_ms, length_ms, count)?
-        };
-        for (term, rows) in answers.iter().enumerate() {
-            for (subject, row) in rows.iter().filter_map(|row| Some((subject_of(&row.labels)?, row))) {
-                let series = found.entry((term / N, subject)).or_default();
-                for (at, value) in row.points().filter(|&(at, _)| part.contains(at - 1)) {
-                    series.entry(steps.index_of(at - 1)).or_insert([None; N])[term % N] = Some(value);
-                }
-            }
-        }
-    }
-    Ok(found)
-}
-
-fn step(metric: Metric, export_step_ms: i64, [count, sum, min, max]: [Option<f64>; 4]) -> Option<Step> {
-    let count = count.filter(|&count| count > 0.0)?;
-    let mean = in_unit(metric, sum? / count);
-    let max = in_unit(metric, max?);
-    // Only a node's own diagnosis needs a gauge's last value, so the backend is spared it.
-    let last = if metric.is_counter() { max } else { mean };
-    Some(Step { min: in_unit(metric, min?), mean, max, last, covered_ms: (count * export_step_ms as f64) as i64 })
+fn step(metric: Metric, export_step_ms: i64, folded: [Option<f64>; 4]) -> Option<Step> {
+    aggregate::step(metric, export_step_ms, folded, |value| in_unit(metric, value))
 }
 
 pub fn of_series(context: &Context, series: &[SeriesRef], steps: Steps) -> Result<Vec<Vec<Option<Step>>>, ReadError> {
@@ -79,7 +33,7 @@ pub fn of_series(context: &Context, series: &[SeriesRef], steps: Steps) -> Resul
         [values_of(metric).and(&matchers), maxima_of(metric).and(&matchers)]
     });
     let terms = |[values, maxima]: &[Selector; 2], length_ms| folds(values, maxima, length_ms, BY_SUBJECT);
-    let found = read(context, &sources.collect::<Vec<_>>(), steps, terms, |labels| inventory.subject(labels))?;
+    let found = read(&context.api, &sources.collect::<Vec<_>>(), steps, terms, |labels| inventory.subject(labels))?;
     note_unexported_maxima(context, by_metric.keys().copied());
     let fill = |&SeriesRef { ref subject, metric }| {
         let own = found.get(&(by_metric.range(..metric).count(), subject.clone()));
@@ -111,13 +65,11 @@ pub fn of_flags(context: &Context, series: &[SeriesRef], steps: Steps) -> Result
     };
     let parts = Steps { window, step_ms: MAX_SUBQUERY_POINTS * shortest_ms };
     for part in (0..parts.count()).map(|index| Steps { window: parts.span(index), ..steps }) {
-        let found = read(context, &sources, part, terms, |labels| inventory.subject(labels))?;
+        let found = read(&context.api, &sources, part, terms, |labels| inventory.subject(labels))?;
         for (series, times) in series.iter().zip(&mut all) {
             let own = found.get(&(by_metric.range(..series.metric).count(), series.subject.clone()));
             for (&index, points) in own.into_iter().flatten() {
-                let ms = |term: usize| points[term].unwrap_or(0.0) as i64 * export_step_ms(series);
-                let set_ms = (0..FLAG_BITS).map(|bit| (1 << bit, ms(bit))).filter(|&(_, ms)| ms > 0).collect();
-                times[steps.index_of(part.span(index).start)] += &FlagTimes { known_ms: ms(FLAG_BITS), set_ms };
+                times[steps.index_of(part.span(index).start)] += &stepped::flag_times(points, export_step_ms(series));
             }
         }
     }
@@ -143,7 +95,7 @@ pub fn of_processes(
         let [values, maxima] =
             [exported::PROCESS_MEMORY, exported::PROCESS_MEMORY_MAX].map(|of| selector(of).and(&matchers));
         let terms = |_: &(), length_ms| folds(&values, &maxima, length_ms, BY_PROCESS);
-        let found = read(context, &[()], shared, terms, |labels| identify(inventory, labels))?;
+        let found = read(&context.api, &[()], shared, terms, |labels| identify(inventory, labels))?;
         for (place, record, steps) in group {
             let own = found.get(&(0, identity(record)));
             let life = Window::new(record.first_seen, record.last_seen + 1);

@@ -52,8 +52,7 @@ impl Rule for AllocatedUnused {
         if case.gpu.imported || case.highest(Metric::ProcessListPartial) > Some(0.0) {
             return Ok(Outcome::Judged(episodes));
         }
-        let allocations = case.inquiry.reader.allocations(case.span)?;
-        for tenure in tenures(case, &allocations).into_iter().filter(|own| own.window.length_ms() >= SHORTEST_MS) {
+        for tenure in tenures(case, &case.allocations).into_iter().filter(|own| own.window.length_ms() >= SHORTEST_MS) {
             let stretches =
                 if case.knows_processes() { without_processes(case, &tenure)? } else { empty(case, &tenure) };
             episodes.extend(
@@ -71,7 +70,7 @@ impl Rule for AllocatedUnused {
         let is_released = now.as_ref().is_some_and(|now| now.iter().all(|own| variant(&own.job) != open.variant));
         let is_used = now.is_some() && case.latest(Metric::ProcessCount) > Some(0.0);
         // A source that has been taken away for the whole span will never say more.
-        let has_no_source = case.inquiry.reader.allocations(case.span)?.watches.is_empty();
+        let has_no_source = case.allocations.watches.is_empty();
         Ok(ended(open, (is_released || is_used || has_no_source).then_some(at)))
     }
 }
