@@ -93,6 +93,41 @@ tests:
       - {eval_time: 40m, alertname: GpuXid, exp_alerts: []}
       - {eval_time: 55m, alertname: GpuXid, exp_alerts: []}
 
+  - name: an XID that comes again at once after a reboot fires, though its count is the same
+    interval: 1m
+    input_series:
+      - series: gpulore_xid_count_total{host_name="a", gpu_index="0", hw_id="GPU-0", xid="79", severity="critical"}
+        values: 1x30 _x4 1x30
+      - series: gpulore_xid_last_seen_milliseconds{host_name="a", gpu_index="0", hw_id="GPU-0"}
+        values: 0x30 _x4 2090000x30
+    alert_rule_test:
+      - {eval_time: 34m, alertname: GpuXid, exp_alerts: []}
+      - eval_time: 36m
+        alertname: GpuXid
+        exp_alerts:
+          - exp_labels: {host_name: "a", gpu_index: "0", hw_id: "GPU-0", severity: "info"}
+            exp_annotations:
+              summary: "GPU 0 of a reported an XID"
+              description: "Run gpulore events --kinds xid on the node. One that hardware caused is also a GpuHardwareFault."
+      - {eval_time: 51m, alertname: GpuXid, exp_alerts: []}
+
+  - name: from a node of an earlier release, a repeat after a reboot fires too
+    interval: 1m
+    input_series:
+      - series: gpulore_xid_count_total{host_name="a", gpu_index="0", hw_id="GPU-0"}
+        values: 0x30 _x3 0x30
+      - series: gpulore_xid_count_total{host_name="a", gpu_index="0", hw_id="GPU-0", xid="79", severity="critical"}
+        values: 1x30 _x6 1x27
+    alert_rule_test:
+      - {eval_time: 36m, alertname: GpuXid, exp_alerts: []}
+      - eval_time: 38m
+        alertname: GpuXid
+        exp_alerts:
+          - exp_labels: {host_name: "a", gpu_index: "0", hw_id: "GPU-0", severity: "info"}
+            exp_annotations:
+              summary: "GPU 0 of a reported an XID"
+              description: "Run gpulore events --kinds xid on the node. One that hardware caused is also a GpuHardwareFault."
+
   - name: a node that stops sending is silent
     interval: 1m
     input_series:

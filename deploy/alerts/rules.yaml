@@ -23,10 +23,14 @@ groups:
           description: Run gpulore gpus on the node for the cause. If it was removed on purpose, run gpulore forget.
 
       - alert: GpuXid
-        # Sums are compared, since increase() misses the first XID of each number.
+        # Counts start afresh after a reboot, so it goes by the time. The rest is for nodes of an earlier release: the
+        # sum shows the first XID of a number, and each count a repeat that a push has led in with a 0.
         expr: |
-          sum by (host_name, gpu_index, hw_id) (last_over_time(gpulore_xid_count_total[5m]))
-          > sum by (host_name, gpu_index, hw_id) (last_over_time(gpulore_xid_count_total[5m] offset 15m))
+          max by (host_name, gpu_index, hw_id) (last_over_time(gpulore_xid_last_seen_milliseconds[15m])) > (time() - 900) * 1000
+          or increase((sum by (host_name, gpu_index, hw_id) (
+            max by (host_name, gpu_index, hw_id, xid, severity) (last_over_time(gpulore_xid_count_total[2m]))
+          ))[15m:1m]) > 0
+          or max by (host_name, gpu_index, hw_id) (increase(gpulore_xid_count_total[15m])) > 0
         labels:
           severity: info
         annotations:

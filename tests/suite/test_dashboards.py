@@ -8,7 +8,8 @@ import time
 
 import pytest
 import yaml
-from backends import api
+from backends import Prometheus, api
+from dcgm_exporter import load
 from harness import ROOT, Node, VictoriaMetrics, eventually, tool
 
 DASHBOARDS = {path.stem: json.loads(path.read_text()) for path in sorted((ROOT / "deploy/dashboards").glob("*.json"))}
@@ -91,6 +92,28 @@ def test_every_rule_runs_on_series_and_labels_that_exist(backend):
             if name not in ONLY_WITH_EXPORT or not query(backend, 'up{job="gpulore"}'):
                 series = eventually(lambda name=name: query(backend, name))
                 assert set(series[0]["metric"]) >= shown, rule["alert"]
+
+
+@pytest.mark.parametrize("kind", [VictoriaMetrics, Prometheus])
+def test_processes_that_follow_each_other_are_not_added_up(kind):
+    """Each holds 70 bytes for 75 s. Pushed series do not end, so Prometheus would show four of them at once."""
+    end = int(time.time()) // 15 * 15
+    times = [at * 1000 for at in range(end - 585, end + 1, 15)]
+    gpu = {"host_name": HOST, "hw_id": "GPU-0"}
+    owner = {"process_owner": "ada", "k8s_namespace_name": "ml", "slurm_job_id": "7"}
+    memory = {"__name__": "gpulore_process_memory_usage_bytes", **gpu, **owner}
+    series = [(memory | {"process_pid": str(n)}, [(at, 70) for at in times[n : n + 5]]) for n in range(0, 40, 5)]
+    variables = dict.fromkeys(("host", "user", "namespace"), ".*") | GRAFANAS_OWN
+    with kind() as backend:
+        backend.start()
+        backend.now = lambda: end
+        load(backend, [*series, ({"__name__": "gpulore_gpu_up", **gpu}, [(at, 1) for at in times])])
+        panels = [panel for panel in DASHBOARDS["processes"]["panels"] if panel["title"].startswith("Memory by ")]
+        sums = [target["expr"] for panel in panels for target in panel["targets"] if "sum by" in target["expr"]]
+        assert len(sums) == 3
+        for expression in sums:
+            [row] = eventually(lambda: query(backend, filled(expression, variables), instant=False))  # noqa: B023
+            assert {float(value) for _, value in row["values"]} == {70}
 
 
 def test_the_rules_fire_and_end_as_their_tests_say():

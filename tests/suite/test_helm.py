@@ -17,7 +17,8 @@ EVERYTHING = (
     "otlp.headersSecret=otlp,auth.existingSecret=mine,auth.allowedHosts={gpus.example.org},"
     "priorityClassName=system-node-critical,imagePullSecrets[0].name=pull,podLabels.team=ml,allocations.enabled=true,"
     "notify.secret=targets,notify.severity=critical,notify.publicUrl=https://gpus.example.org,"
-    "health.readiness=true,health.expectGpus=8,health.strict=true"
+    "health.readiness=true,health.expectGpus=8,health.strict=true,"
+    "serviceMonitor.dcgm.enabled=true,serviceMonitor.dcgm.job=dcgm-exporter,driver.yieldToOperator=client"
 )
 # The operator's own schema is not at hand, so a ServiceMonitor is checked as an object, and not field by field.
 SERVICE_MONITOR = """
@@ -159,6 +160,30 @@ def test_by_default_it_sees_every_gpu_without_reserving_one_or_being_privileged(
     assert {"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"} in container["env"]
     assert "nvidia.com/gpu" not in json.dumps(container["resources"])
     assert container["securityContext"]["runAsNonRoot"] and "privileged" not in container["securityContext"]
+
+
+def test_with_the_operators_nri_plugin_it_asks_for_no_runtime_class():
+    manifests = rendered("driver.source=cdi,podAnnotations.team=ml")
+    template = next(item for item in yaml.safe_load_all(manifests) if item["kind"] == "DaemonSet")["spec"]["template"]
+    annotation = f"nvidia.cdi.k8s.io/container.{template['spec']['containers'][0]['name']}"
+    assert template["metadata"]["annotations"] == {annotation: "management.nvidia.com/gpu=all", "team": "ml"}
+    assert "runtimeClassName" not in template["spec"] and "privileged" not in manifests
+
+
+@pytest.mark.parametrize("label", ["client", "dcgm-exporter"])
+def test_the_operator_can_take_it_off_a_node(label):
+    selector = pod_of(rendered(f"driver.yieldToOperator={label}"))["nodeSelector"]
+    assert selector == {"kubernetes.io/os": "linux", f"nvidia.com/gpu.deploy.{label}": "true"}
+    assert pod_of(rendered())["nodeSelector"] == {"kubernetes.io/os": "linux"}
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_dcgm_exporters_names_can_be_scraped_alone_or_beside_its_own(own):
+    manifests = rendered(f"serviceMonitor.dcgm.enabled=true,serviceMonitor.enabled={str(own).lower()}")
+    monitor = next(item for item in yaml.safe_load_all(manifests) if item["kind"] == "ServiceMonitor")
+    endpoints = monitor["spec"]["endpoints"]
+    assert [endpoint["path"] for endpoint in endpoints] == ["/metrics"] * own + ["/metrics/dcgm"]
+    assert all(endpoint["authorization"]["credentials"]["key"] == "token" for endpoint in endpoints)
 
 
 def test_without_processes_it_sees_nothing_of_other_pods():

@@ -9,6 +9,8 @@ imagePullSecrets: []
 driver:
   # runtime: NVIDIA's container runtime brings in the GPUs and the library. The pod is unprivileged, but that runtime
   #          cannot start it while the driver is broken.
+  # cdi:     the same, where the GPU Operator runs its NRI plugin and there is no RuntimeClass. Install the chart in the
+  #          operator's namespace, or add this one to its toolkit's NRI_MANAGEMENT_CDI_DEVICE_NAMESPACES.
   # host:    the library is read from the node. The pod is privileged, and starts whatever state the driver is in.
   source: runtime
   # For `runtime`. Leave it empty where NVIDIA's runtime is the default.
@@ -17,6 +19,10 @@ driver:
   # On GKE they are /home/kubernetes/bin/nvidia and lib64/libnvidia-ml.so.1.
   hostPath: /run/nvidia/driver
   library: usr/lib/x86_64-linux-gnu/libnvidia-ml.so.1
+  # gpulore keeps the driver open, which blocks the GPU Operator's driver upgrades and MIG changes. With this, the
+  # operator takes the pod off a node for those: `client` from its release 26.7, `dcgm-exporter` before that.
+  # It selects the nodes on which nvidia.com/gpu.deploy.<value> is "true".
+  yieldToOperator: ""
 
 store:
   # On each node. It outlives the pod and the release.
@@ -79,6 +85,13 @@ serviceMonitor:
   enabled: false
   interval: 15s
   labels: {}
+  # Also scrapes /metrics/dcgm, for dashboards and alerts that were made for dcgm-exporter.
+  dcgm:
+    enabled: false
+    # As in dcgm-exporter's chart. With false, a GPU's pod is stored as `exported_pod`.
+    honorLabels: false
+    # The label `job`, where queries select by it. The Service's name if empty.
+    job: ""
 
 networkPolicy:
   enabled: false

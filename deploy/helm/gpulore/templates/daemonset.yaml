@@ -4,6 +4,15 @@
 {{- $user := or .Values.kernelLog $kubeletDir | empty | ternary 65532 0 }}
 {{- $podLogDir := and .Values.processes.enabled .Values.processes.podLogDir }}
 {{- $notifySecret := (.Values.notify | default dict).secret }}
+{{- $values := deepCopy .Values }}
+{{- if eq .Values.driver.source "cdi" }}
+{{- $devices := dict "nvidia.cdi.k8s.io/container.gpulore" "management.nvidia.com/gpu=all" }}
+{{- $_ := merge (.Values.podAnnotations | default dict | deepCopy) $devices | set $values "podAnnotations" }}
+{{- end }}
+{{- with .Values.driver.yieldToOperator }}
+{{- $selector := dict (printf "nvidia.com/gpu.deploy.%s" .) "true" }}
+{{- $_ := merge $selector ($.Values.nodeSelector | default dict) | set $values "nodeSelector" }}
+{{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -24,7 +33,7 @@ spec:
         {{- with .Values.podLabels }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
-      {{- with .Values.podAnnotations }}
+      {{- with $values.podAnnotations }}
       annotations:
         {{- toYaml . | nindent 8 }}
       {{- end }}
@@ -33,11 +42,11 @@ spec:
       # A Service named gpulore would otherwise set GPULORE_PORT and the like, which gpulore reads as settings.
       enableServiceLinks: false
       hostPID: {{ .Values.processes.enabled }}
-      {{- if and (not $fromHost) .Values.driver.runtimeClassName }}
+      {{- if and (eq .Values.driver.source "runtime") .Values.driver.runtimeClassName }}
       runtimeClassName: {{ .Values.driver.runtimeClassName | quote }}
       {{- end }}
       {{- range $key := list "imagePullSecrets" "nodeSelector" "affinity" "tolerations" "priorityClassName" }}
-      {{- with get $.Values $key }}
+      {{- with get $values $key }}
       {{- dict $key . | toYaml | nindent 6 }}
       {{- end }}
       {{- end }}
