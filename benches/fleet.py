@@ -9,12 +9,14 @@ import statistics
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from functools import partial
+from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlencode
+from urllib.parse import parse_qsl, urlencode
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "suite"))
 
@@ -37,6 +39,7 @@ READ_FOR_A_DAY = (
     "gpulore_gpu_processes",
     "gpulore_gpu_seen_",
     "gpulore_gpu_up",
+    "gpulore_allocation_",
     "gpulore_event_",
     "gpulore_finding",
     "gpulore_process_",
@@ -53,6 +56,8 @@ QUESTIONS = (
     "history?window=22h",
     "events?window=22h",
     "usage?window=22h&group_by=user",
+    "jobs",
+    "free",
     "diagnose?window=22h",
     "status",
 )
@@ -103,19 +108,29 @@ def load(backend: VictoriaMetrics, templates: list[tuple[int, str]], gpus: range
         status, text = fetch(f"{backend.url}/api/v1/import", lines.replace("@HOST@", f"{host:03}").encode())
         if status != 204:
             sys.exit(text)
+    await_merges(backend)
+
+
+def await_merges(backend: VictoriaMetrics) -> None:
     time.sleep(2)
     backend.flush()
     while 'vm_active_merges{type="storage/small"} 0' not in fetch(f"{backend.url}/metrics")[1]:
         time.sleep(1)
 
 
-def recorder(backend: VictoriaMetrics, requests: list[tuple[str, bytes]]) -> ThreadingHTTPServer:
+def recorder(backend: VictoriaMetrics, requests: list[tuple[str, bytes | None]]) -> ThreadingHTTPServer:
     """A proxy that notes each request."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self) -> None:
-            requests.append((self.path, self.rfile.read(int(self.headers["Content-Length"]))))
-            status, text = fetch(backend.url + self.path, requests[-1][1], FORM)
+            self.forward(self.rfile.read(int(self.headers["Content-Length"])))
+
+        def do_GET(self) -> None:
+            self.forward(None)
+
+        def forward(self, body: bytes | None) -> None:
+            requests.append((self.path, body))
+            status, text = fetch(backend.url + self.path, body, FORM)
             self.send_response(status)
             self.end_headers()
             self.wfile.write(text.encode())
@@ -134,35 +149,59 @@ def timed_ms(work: Callable[[], object]) -> float:
     return (time.perf_counter() - began) * 1000
 
 
-def measure(backend: VictoriaMetrics, gpus: int, step: int, rounds: int) -> None:
-    requests: list[tuple[str, bytes]] = []
+def replay(backend: VictoriaMetrics, requests: list[tuple[str, bytes | None]]) -> None:
+    """Over one connection, as gpulore sends them."""
+    with closing(HTTPConnection("127.0.0.1", backend.port)) as connection:
+        for path, body in requests:
+            connection.request("POST" if body else "GET", path, body, FORM)
+            connection.getresponse().read()
+
+
+def bytes_for_an_agent(node: Node, question: str) -> int:
+    name, _, query = question.partition("?")
+    tool = node.ask("openapi.json")["paths"][f"/api/v1/{name}"]["get"]["operationId"]
+    call = {"name": tool, "arguments": dict(parse_qsl(query))}
+    message = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": call})
+    headers = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
+    return len(json.loads(fetch(f"{node.url}/mcp", message.encode(), headers)[1])["result"]["content"][0]["text"])
+
+
+def measure(
+    backend: VictoriaMetrics,
+    gpus: int,
+    questions: Sequence[str],
+    rounds: int,
+    flags: list[str],
+    now: float | None = None,
+) -> None:
+    requests: list[tuple[str, bytes | None]] = []
     proxy = recorder(backend, requests)
     with Node() as hub, Node() as watched:
-        serve_fleet(hub, backend.url, "--otlp-step", f"{step}s")
-        serve_fleet(watched, f"http://127.0.0.1:{proxy.server_port}", "--otlp-step", f"{step}s")
+        for node, url in ((hub, backend.url), (watched, f"http://127.0.0.1:{proxy.server_port}")):
+            if now:
+                node.set_clock(now)
+            serve_fleet(node, url, *flags)
         if (ok := hub.ask("summary")["ok_count"]) != gpus:
             sys.exit(f"only {ok} of {gpus} GPUs are current")
         print(f"\n{gpus} GPUs\n")
-        print("| Question | Requests | Backend, ms | Through gpulore, ms | Ratio |\n|---|--:|--:|--:|--:|")
+        print("| Question | Requests | Backend, ms | Through gpulore, ms | Ratio | For an agent, KB | Peak, MiB |")
+        print("|---|--:|--:|--:|--:|--:|--:|")
 
-        def ask(node: Node, question: str) -> None:
-            status, text = fetch(f"{node.url}/api/v1/{question}")
+        def ask(question: str) -> None:
+            status, text = fetch(f"{hub.url}/api/v1/{question}")
             if status != 200:
                 sys.exit(text)
 
-        def replay() -> None:
-            for path, body in requests:
-                fetch(backend.url + path, body, FORM)
-
-        for question in QUESTIONS:
+        for question in questions:
             requests.clear()
-            ask(watched, question)
-            times = [(timed_ms(replay), timed_ms(partial(ask, hub, question))) for _ in range(rounds)]
+            size = bytes_for_an_agent(watched, question)
+            work = (partial(replay, backend, requests), partial(ask, question))
+            times = [[timed_ms(one) for one in work] for _ in range(rounds)]
             alone, through = (statistics.median(column) for column in zip(*times, strict=True))
-            print(
-                f"| `{question}` | {len(requests)} | {alone:.0f} | {through:.0f} | {through / alone:.2f} |", flush=True
+            figures = (
+                f"{alone:.0f} | {through:.0f} | {through / alone:.2f} | {size / 1000:.1f} | {peak_memory_mib(hub):.0f}"
             )
-        print(f"\npeak memory of gpulore: {peak_memory_mib(hub):.1f} MiB (target: 256; for the ratio: 1.5)")
+            print(f"| `{question}` | {len(requests)} | {figures} |", flush=True)
     proxy.shutdown()
 
 
@@ -178,7 +217,7 @@ def main() -> None:
         loaded = 0
         for gpus in arguments.gpus:
             load(backend, templates, range(loaded, gpus))
-            measure(backend, gpus, arguments.step, arguments.rounds)
+            measure(backend, gpus, QUESTIONS, arguments.rounds, ["--otlp-step", f"{arguments.step}s"])
             loaded = gpus
 
 
