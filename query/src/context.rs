@@ -204,6 +204,7 @@ impl<'a> Context<'a> {
             notes: self.notes.borrow().iter().chain(cuts.iter().map(|(_, note)| note)).cloned().collect(),
             truncated: !cuts.is_empty(),
             simulated: self.recorder.simulated || self.querier.get().is_some_and(|querier| querier.is_simulated()),
+            from_fleet: matches!(self.recorder.recording, Recording::Fleet),
             answer,
         }
     }

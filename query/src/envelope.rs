@@ -21,6 +21,10 @@ pub struct Envelope<T> {
     /// The figures are the demo's.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub simulated: bool,
+    /// It comes from a fleet's backend. This only changes how tables are printed, so the schemas leave it out.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[schemars(skip)]
+    pub from_fleet: bool,
     #[serde(flatten)]
     pub answer: T,
 }

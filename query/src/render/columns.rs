@@ -18,6 +18,8 @@ pub(crate) struct Columns {
     pub(super) columns: Vec<Column>,
     /// Headings, the least useful first.
     pub(super) spare: &'static [&'static str],
+    /// The column of hosts and its place, if it was left out because all rows have the same.
+    pub(super) lone_host: Option<(usize, Column)>,
 }
 
 pub(super) struct Column {

@@ -73,7 +73,10 @@ pub(crate) fn framed<T>(text: Text, envelope: &Envelope<T>, layout: Layout) -> S
                 let tones = [first].into_iter().chain(std::iter::repeat(Tone::Plain));
                 text.lines().zip(tones).map(|(line, tone)| layout.prose(tone, line)).collect()
             }
-            Paragraph::Table(columns) => {
+            Paragraph::Table(mut columns) => {
+                if let Some((place, hosts)) = columns.lone_host.take().filter(|_| envelope.from_fleet) {
+                    columns.columns.insert(place, hosts);
+                }
                 let (lines, headings) = columns.render(layout);
                 left_out
                     .extend(headings.into_iter().map(|heading| if heading.is_empty() { "a column" } else { heading }));

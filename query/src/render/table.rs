@@ -9,18 +9,25 @@ pub(crate) struct Table<'a, R> {
     rows: &'a [R],
     columns: Vec<Column>,
     spare: &'static [&'static str],
+    lone_host: Option<(usize, Column)>,
 }
 
 impl<'a, R> Table<'a, R> {
     pub fn of(rows: &'a [R]) -> Self {
-        Self { rows, columns: Vec::new(), spare: &[] }
+        Self { rows, columns: Vec::new(), spare: &[], lone_host: None }
     }
 
-    /// A column of hosts, if the rows have several.
+    /// A column of hosts, if the rows have several or are a fleet's.
     pub fn hosts(self, host: impl Fn(&'a R) -> Option<&'a str>) -> Self {
         let mut hosts = self.rows.iter().filter_map(&host);
-        let has_several = hosts.next().is_some_and(|first| hosts.any(|other| other != first));
-        if has_several { self.left("HOST", &host) } else { self }
+        let Some(first) = hosts.next() else { return self };
+        let has_several = hosts.any(|other| other != first);
+        let place = self.columns.len();
+        let mut table = self.left("HOST", &host);
+        if !has_several {
+            table.lone_host = table.columns.pop().map(|column| (place, column));
+        }
+        table
     }
 
     /// Names, which a narrow terminal may cut short.
@@ -71,7 +78,7 @@ impl<'a, R> Table<'a, R> {
         if self.rows.is_empty() {
             return when_empty.to_owned().into();
         }
-        Paragraph::Table(Columns { columns: self.columns, spare: self.spare })
+        Paragraph::Table(Columns { columns: self.columns, spare: self.spare, lone_host: self.lone_host })
     }
 }
 
