@@ -20,11 +20,14 @@ function usualWindow({ answer }) {
 function localTime(text) {
   if (/^\d{4}-\d\d-\d\d([T ][\d:.]+)?$/.test(text))
     return Date.parse(`${text.slice(0, 10)}T${text.slice(11) || "00:00"}`);
-  const clock = /^([01]?\d|2[0-3]):([0-5]\d)(?::([0-5]\d))?$/.exec(text);
-  if (!clock) return NaN;
+  const said = /^(?:(today|yesterday) )?([01]?\d|2[0-3])(?::([0-5]\d)(?::([0-5]\d))?)? ?(am|pm)?$/;
+  const [, day, hour, minute, second, half] = said.exec(text.toLowerCase()) ?? [];
+  if (half ? Number(hour) > 12 : !minute) return NaN;
   const at = new Date();
-  at.setHours(Number(clock[1]), Number(clock[2]), Number(clock[3] ?? 0), 0);
-  return at.getTime() > Date.now() ? at.setDate(at.getDate() - 1) : at.getTime();
+  const hours = half ? (Number(hour) % 12) + (half === "pm" ? 12 : 0) : Number(hour);
+  at.setHours(hours, Number(minute ?? 0), Number(second ?? 0), 0);
+  const isYesterday = day ? day === "yesterday" : at.getTime() > Date.now();
+  return isYesterday ? at.setDate(at.getDate() - 1) : at.getTime();
 }
 
 /** Whether `text` is a time as the page writes it. @param {string} text */

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import subprocess
 from urllib.parse import urlsplit
 
 import pytest
@@ -221,3 +222,42 @@ def test_the_range_picker_keeps_what_is_typed_refuses_a_wild_year_and_closes_on_
     page.keyboard.press("Escape")
     expect(page.get_by_label("From")).to_be_hidden()
     assert address(page) == {"index": "4", "window": "1m"}
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("3am", "2026-02-28T18:00"), ("yesterday+22:00", "2026-02-28T13:00")])
+def test_a_spoken_time_is_in_the_browsers_zone(browser, demo, typed, meant):
+    with browser.new_context(timezone_id="Asia/Tokyo") as in_tokyo:
+        page = in_tokyo.new_page()
+        visit(page, demo, f"index=2&at={typed}")
+        assert address(page)["at"] == f"{meant}:00Z"
+
+
+def test_a_past_peak_is_of_the_limit_of_its_time_and_a_pause_is_ongoing(page, node):
+    node.drive({"gpu0.power_mw": 490_000})
+    node.serve()
+    end = eventually(lambda: (status := node.ask("status"))["ticks"] > 2 and status["newest_sample_at"])
+    node.drive({"gpu0.power_mw": 90_000, "gpu0.power_limit_mw": 100_000})
+    eventually(lambda: node.ask("metrics", index=0)["power_limit_watts"] == 100)
+    visit(page, node, f"window=1m&end={end}")
+    expect(page.locator('[data-metric="power_draw_watts"] .peak')).to_have_text("peak 490 W of 500 W")
+    subprocess.run([node.binary, "pause"], env=node.env, check=True)
+    eventually(lambda: node.ask("events", kinds="gap")["count"])
+    visit(page, node, "view=events")
+    expect(page.locator(".events tr", has_text="Gap").locator("td").last).to_have_text("ongoing")
+
+
+def test_a_storm_of_events_hides_no_worse_mark(page, node):
+    node.env["GPULORE_INTERVAL"] = "200ms"
+    node.drive({"gpus": 8})
+    node.serve()
+    node.drive({"gpu0.xids": "48"})
+    eventually(lambda: node.ask("events", kinds="xid")["count"])
+    node.drive({f"gpu{index}.xids": "13 31 43 45" for index in range(1, 8)})
+    eventually(lambda: node.ask("events")["count"] > 20)
+    # A lower limit stands in for a longer storm.
+    page.route(
+        re.compile("events.*limit=300"), lambda route: route.continue_(url=route.request.url.replace("=300", "=9"))
+    )
+    visit(page, node)
+    expect(page.locator(".notes")).to_contain_text("the newest and the worst")
+    expect(page.locator(".gpu").first.locator(".mark.critical").first).to_be_attached()

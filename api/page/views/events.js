@@ -8,6 +8,7 @@ import { choice, empty, failure, gpuLink, notes, owner, paged, rowsUpToPage, tab
 
 const EVENTS_A_PAGE = 50;
 const MOST_MARKS = 300;
+const SILENCES = ["gpu_lost", "gap", "sleep"];
 const SEVERITIES = [
   ["", "Any"],
   ["warning", "Warning or worse"],
@@ -22,28 +23,53 @@ const KINDS = [
 ];
 const PROCESS_KINDS = ["process_started,process_exited", "Processes starting and exiting"];
 
+/** A GPU's own event, or its machine's. @param {GpuEvent} event @param {Gpu} gpu */
+const concerns = (event, gpu) =>
+  gpuKey(event) === gpuKey(gpu) || (!event.uuid && event.index === null && event.host === gpu.host);
+
 /**
- * Marks the episodes that go on: a slowdown without an end, and the latest loss of a GPU that is still gone.
+ * Marks the episodes that go on: a slowdown without an end, and the latest silence of a GPU that is still silent.
  * @param {Context} context @param {GpuEvent[]} events Newest first.
  */
 function withOngoing({ live, follows }, events) {
-  const devices = follows ? (live.answer?.devices ?? []) : [];
-  const gone = new Set(devices.filter(({ status }) => status === "lost" || status === "missing").map(gpuKey));
+  const devices = live.answer?.devices ?? [];
+  const seen = new Set();
+  /** @param {GpuEvent} event */
+  const isStillSilent = (event) => {
+    const key = `${event.kind} ${gpuKey(event)}`;
+    if (seen.has(key)) return false;
+    seen.add(key);
+    const own = devices.filter((device) => concerns(event, device));
+    /** A window in the past does not show whether the GPU came back later. @param {Device} device */
+    const stayedAway = ({ last_seen: last }) => follows || Date.parse(last ?? "") <= Date.parse(event.at);
+    return own.length > 0 && own.every((device) => device.status !== "ok" && stayedAway(device));
+  };
   return events.map((event) => {
-    const lasts = event.kind === "throttle" || (event.kind === "gpu_lost" && gone.delete(gpuKey(event)));
+    const lasts = event.kind === "throttle" || (SILENCES.includes(event.kind) && isStillSilent(event));
     return { ...event, ongoing: lasts && !event.ended_at };
   });
 }
 
-/** The events to mark on charts. @param {Context} context @param {Arguments} scope */
+/**
+ * The events to mark on charts. Of too many, those are the newest of each severity, so that a storm hides nothing worse.
+ * @param {Context} context @param {Arguments} scope
+ */
 export async function askMarks(context, scope) {
-  const outcome = await ask("events", { ...scope, limit: MOST_MARKS });
-  /** A GPU's own, and its machine's. @param {Gpu} gpu */
-  const marksOf = (gpu) =>
-    withOngoing(context, outcome.answer?.events ?? []).filter(
-      (event) => gpuKey(event) === gpuKey(gpu) || (!event.uuid && event.index === null && event.host === gpu.host),
-    );
-  return { outcome, marksOf };
+  /** @type {Map<string, GpuEvent>} */
+  const found = new Map();
+  const remarks = [];
+  for (const [severity] of SEVERITIES) {
+    const { answer } = await ask("events", { ...scope, min_severity: severity || undefined, limit: MOST_MARKS });
+    if (!answer) break;
+    answer.events.forEach((event) => found.set(JSON.stringify(event), event));
+    remarks.push(...answer.notes);
+    if (answer.count <= answer.events.length) break;
+    if (!severity) remarks.push(`Of ${figure(answer.count)} events, the charts mark the newest and the worst.`);
+  }
+  const events = [...found.values()].sort((a, b) => Date.parse(b.at) - Date.parse(a.at));
+  /** @param {Gpu} gpu */
+  const marksOf = (gpu) => withOngoing(context, events).filter((event) => concerns(event, gpu));
+  return { outcome: { answer: { notes: remarks, complete: true } }, marksOf };
 }
 
 /** @param {Context} context @param {GpuEvent} event */

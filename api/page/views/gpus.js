@@ -52,6 +52,9 @@ const seriesOf = ({ gpu, history }, metric) =>
 export const highest = (values) =>
   values.reduce((most, value) => (value === null ? most : Math.max(most ?? value, value)), null);
 
+/** The window's own limit, where it was read, since today's may be another. @param {Row} row @param {string} [limit] */
+const limitOf = (row, limit) => highest(seriesOf(row, limit)?.max ?? []) ?? valueOf(row, limit);
+
 /** The GPUs that the address selects. A MIG instance is known only from the live list. @param {Context} context */
 function selected({ state, gpus, live }) {
   const { index, uuid } = state;
@@ -111,13 +114,13 @@ export async function gpusView(context) {
     const hasFindings = Boolean(diagnosis.answer?.findings.length);
     if (rows.length === 0) return first.off ? failure(first, "The GPUs") : [hasFindings && verdict, noData(context)];
     const hasSamples = rows.some((row) => metrics.some((name) => highest(seriesOf(row, name)?.max ?? []) !== null));
-    const isAlive = rows.some((row) => row.readings?.status === "ok");
+    const isWatched = rows.some((row) => (row.readings?.status ?? "unobserved") !== "unobserved");
     const isLog = !status.answer?.fleet && live.answer?.devices.every((device) => device.status === "unobserved");
     return [
       verdict,
       totals.tiles(),
       h("div", {}, !hasSamples && !first.off && noData(context)),
-      (hasSamples || isAlive || first.off) &&
+      (hasSamples || isWatched || first.off) &&
         (isOne ? oneGpu(context, rows[0], extra, ofExtra) : manyGpus(context, rows)),
       page.pager,
       found[0].list,
@@ -170,7 +173,7 @@ function figures({ moment, follows }, row, { name, format, limit }, withLimit) {
   const value = moment || follows ? valueOf(row, name) : null;
   const lead = value ?? row.statistics?.[name]?.mean ?? null;
   const peak = highest(seriesOf(row, name)?.max ?? []);
-  const most = withLimit ? valueOf(row, limit) : null;
+  const most = withLimit ? limitOf(row, limit) : null;
   return [
     (lead !== null || peak === null) && h("strong", {}, format(lead)),
     lead !== null && h("small", {}, value === null ? "mean" : moment ? "then" : "now"),
@@ -195,8 +198,7 @@ function cell(context, row, metric, rows, isLarge) {
   const { name, title, format } = metric;
   const columns = seriesOf(row, name);
   const peaks = rows.flatMap((other) => [valueOf(other, metric.limit), ...(seriesOf(other, name)?.max ?? [])]);
-  const limits = seriesOf(row, metric.limit)?.max ?? [];
-  const top = Math.max(metric.top, valueOf(row, metric.limit) ?? highest([...limits, ...peaks]) ?? 0);
+  const top = Math.max(metric.top, limitOf(row, metric.limit) ?? highest(peaks) ?? 0);
   return h(
     `div.metric${context.state.metric === name ? ".picked" : ""}`,
     { "data-metric": name },
