@@ -18,6 +18,8 @@ pub struct Alert {
     pub status: Status,
     /// As they were when it began, since a receiver knows an alert by them.
     pub labels: Labels,
+    /// The labels under which it fired until it grew worse.
+    pub superseded: Option<Labels>,
     pub severity: Severity,
     pub since: Timestamp,
     pub latest: Finding,

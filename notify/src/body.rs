@@ -29,7 +29,10 @@ pub fn body(target: &Target, alerts: &[Alert], origin: &Origin, now: Timestamp) 
 
 fn alertmanager(alerts: &[Alert], origin: &Origin, now: Timestamp) -> Value {
     let valid_ms = if origin.realness == Realness::Test { TEST_VALID_MS } else { VALID_MS };
-    alerts.iter().map(|alert| described(alert, origin, &(now + valid_ms).max(alert.since).to_string())).collect()
+    let until = |alert: &Alert, end: Timestamp| described(alert, origin, &end.max(alert.since + 1).to_string());
+    // Other labels are another alert to Alertmanager, so the earlier one would go on firing.
+    let superseded = |alert: &Alert| Some(until(&Alert { labels: alert.superseded.clone()?, ..alert.clone() }, now));
+    alerts.iter().map(|alert| until(alert, now + valid_ms)).chain(alerts.iter().filter_map(superseded)).collect()
 }
 
 fn webhook(alerts: &[Alert], origin: &Origin) -> Value {

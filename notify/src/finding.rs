@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use gpulore_model::text::inert;
-use gpulore_model::{Deadline, Episode, Gpu, Hints, History, Label, ReadError, Severity, Timestamp, Window};
+use gpulore_model::{
+    Deadline, Episode, Gpu, Hints, History, Label, ProcessKind, ReadError, Severity, Timestamp, Window,
+};
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -52,7 +54,11 @@ impl Finding {
         let Episode { kind, variant, process, hardware, tells_of_processes, .. } = &self.episode;
         let mut parts = vec![self.uuid(), Some(kind.word()), (!tells_of_processes).then_some(variant.as_str())];
         if let Some(process) = process.as_ref().filter(|_| !hardware) {
-            parts.extend([Label::User, Label::Name, Label::Script].map(|label| process.get(label)));
+            parts.extend([Label::User, Label::Namespace, Label::Name, Label::Script].map(|label| process.get(label)));
+            // An allocation has no program, so only its job tells it from another.
+            if process.kind == ProcessKind::Allocation {
+                parts.extend([Label::SlurmJob, Label::Pod].map(|label| process.get(label)));
+            }
         }
         let text: Vec<&str> = parts.into_iter().map(Option::unwrap_or_default).collect();
         format!("{:08x}", crc32fast::hash(text.join("\n").as_bytes()))

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use gpulore_model::time::DAY_MS;
 use gpulore_model::{
-    Action, Clock, Episode, FindingKind, Gpu, GpuId, GpuInfo, ManualClock, Memos, Process, Severity, Timestamp, Window,
+    Action, Clock, Episode, FindingKind, Gpu, GpuId, GpuInfo, ManualClock, Memos, Process, ProcessKind, Severity,
+    Timestamp, Window,
 };
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -234,6 +235,32 @@ fn one_that_grows_worse_is_told_again_and_one_that_eases_or_finds_its_owner_is_n
 }
 
 #[test]
+fn alertmanager_is_told_that_the_milder_alert_has_ended_when_one_grows_worse() {
+    let mut lab = Lab::new("alertmanager");
+    lab.begin(1).severity = Severity::Warning;
+    lab.pass(10);
+    lab.stored[0].episode.severity = Severity::Critical;
+    lab.pass(1);
+    let [worse, milder] = [0, 1].map(|place| &lab.received[1][place]);
+    assert_eq!([&worse["labels"]["severity"], &worse["endsAt"]], ["critical", "2026-03-02T00:00:11Z"]);
+    assert_eq!(milder["labels"], lab.received[0][0]["labels"]);
+    assert_eq!(milder["endsAt"], "2026-03-01T00:00:11Z");
+}
+
+#[test]
+fn two_unused_allocations_of_one_gpu_are_two_alerts() {
+    let mut lab = Lab::new("webhook");
+    for job in ["300", "301"] {
+        let episode = lab.passing(1, 0);
+        let allocation = Process { kind: ProcessKind::Allocation, slurm_job: Some(job.into()), ..Process::default() };
+        episode.process = Some(Arc::new(allocation));
+        episode.tells_of_processes = true;
+    }
+    lab.pass(1);
+    assert_eq!(lab.statuses(), ["firing", "firing"]);
+}
+
+#[test]
 fn flapping_is_folded_however_fast_it_is() {
     for (period, messages) in [(5, 2), (100, 6), (600, 6)] {
         let mut lab = Lab::new("slack");
@@ -265,6 +292,7 @@ fn a_storm_is_a_few_short_messages_and_holds_back_no_other_gpus_failure() {
     assert_eq!((&last["topic"], &last["priority"]), (&json!("hush"), &json!(5)));
     let text = last["message"].as_str().unwrap();
     assert!(text.len() < 3000 && text.contains("And 311 xid."), "{text}");
+    assert_eq!(text.matches("slurm:77 of ada").count(), 10);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use gpulore_model::text::inert;
 use gpulore_model::time::{SECOND_MS, format_duration_ms, local_zone_name};
-use gpulore_model::{JobKind, ProcessKind};
+use gpulore_model::{JobKind, Process, ProcessKind};
 
 use crate::alert::{Alert, Origin, Realness, Status};
 use crate::finding::severity_word;
@@ -30,8 +30,8 @@ impl Message {
         for (place, alert) in (1..).zip(others) {
             let part = match place {
                 ..MOST_IN_FULL => format!("\n\n{}\n{}", title(alert, origin), details(alert, origin)),
-                MOST_IN_FULL => format!("\n\n{}", title(alert, origin)),
-                _ => format!("\n{}", title(alert, origin)),
+                MOST_IN_FULL => format!("\n\n{}", brief(alert, origin)),
+                _ => format!("\n{}", brief(alert, origin)),
             };
             if place < MOST_LISTED && left_out.is_empty() && text.len() + part.len() <= MOST_BYTES {
                 text += &part;
@@ -62,6 +62,16 @@ pub fn title(alert: &Alert, origin: &Origin) -> String {
     })
 }
 
+/// The title, and whose job it hit.
+fn brief(alert: &Alert, origin: &Origin) -> String {
+    let job = alert.latest.episode.process.as_ref().map(|process| format!(" ({}{})", process.job_id(), whose(process)));
+    title(alert, origin) + &inert(&job.unwrap_or_default())
+}
+
+fn whose(process: &Process) -> String {
+    process.user.as_ref().map(|user| format!(" of {user}")).unwrap_or_default()
+}
+
 pub fn details(alert: &Alert, origin: &Origin) -> String {
     let episode = &alert.latest.episode;
     let flapping = (alert.is_flapping && alert.status == Status::Firing).then(|| {
@@ -84,7 +94,7 @@ pub fn details(alert: &Alert, origin: &Origin) -> String {
 /// `slurm:77 of ada, python train.py (pid 4001)`.
 fn owner(alert: &Alert) -> Option<String> {
     let process = alert.latest.episode.process.as_ref()?;
-    let user = process.user.as_ref().map(|user| format!(" of {user}")).unwrap_or_default();
+    let user = whose(process);
     let names_its_job = process.job().kind == JobKind::Pid || process.kind == ProcessKind::Allocation;
     Some(if names_its_job {
         process.label() + &user
