@@ -132,7 +132,6 @@ impl RestrictedQuerier<'_> {
         }
     }
 
-    /// Reads `series`, and blanks the one that would tell of processes.
     fn shown_allocations(
         &self,
         read: impl FnOnce() -> Result<Allocations, ReadError>,
@@ -145,6 +144,7 @@ impl RestrictedQuerier<'_> {
         Ok(read()?.narrowed(|uuid| uuids.contains(uuid)))
     }
 
+    /// Reads `series`, and blanks the one that would tell of processes.
     fn series<T>(
         &self,
         series: &[SeriesRef],

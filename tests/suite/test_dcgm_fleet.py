@@ -332,3 +332,116 @@ def test_in_a_large_fleet_the_backend_finds_the_few_gpus_to_examine():
         assert {row["kind"] for row in findings} == {"memory_leak", "idle_holder", "xid", "allocated_unused"}
         assert not any(uuid("n5", 5) in text for text in asked)
         assert hub.ask("job", job="1")["allocated_gpu_hours"] == approx(80 * HOURS, rel=0.01)
+
+
+def test_a_fault_is_found_in_a_large_fleet_after_its_gauge_has_moved_on():
+    def faulty(t):
+        return [(gpu("n4", 8), fields(0, 0, 60, DEV_XID_ERRORS=0 if t < 900 else 79 if t < 1800 else 94))]
+
+    crowd = [lambda t, n=n: [(gpu(f"n{n // 8}", n % 8), {"DEV_FB_USED": 0, "DEV_GPU_UTIL": 0})] for n in range(72)]
+    series = story([*crowd, faulty], BEGAN - 4 * 3600, END + 4 * 3600)
+    with loaded(VictoriaMetrics, series) as backend, hub_of(backend.url) as hub:
+        findings = hub.ask("diagnose", window="1h")["findings"]
+        assert columns(findings, "host kind severity active") == [("n4", "xid", "critical", True)]
+
+
+def test_a_partial_reply_does_not_say_that_a_job_does_not_exist(hub):
+    def partial(_, reply):
+        return reply[0], json.dumps(json.loads(reply[1]) | {"warnings": ["a store is down"]})
+
+    hub.frontend.meddle = partial
+    status, text = fetch(f"{hub.url}/api/v1/job?job=99")
+    assert status == 503 and "a store is down" in text
+
+
+def test_users_are_unknown_rather_than_without_jobs(hub):
+    assert not hub.ask("jobs", user="bob")["complete"]
+
+
+def test_the_report_of_a_job_on_a_mig_instance_is_the_instances(hub):
+    report = hub.ask("job", job="chat")
+    assert set(report["chart"]["utilization_percent"]) - {None} == {80}
+    assert "examined as a whole" in str(hub.ask("diagnose", host="mig")["notes"])
+
+
+def test_a_pod_label_that_changed_its_spelling_makes_an_answer_incomplete():
+    def moved(t):
+        labels = pod("k/old") if t < 3600 else {"pod": "old", "namespace": "k", "container": "main"}
+        return [(gpu("a", 0, **labels), fields(80, 100, 300))]
+
+    with loaded(VictoriaMetrics, story([moved], BEGAN, END)) as backend, hub_of(backend.url) as hub:
+        answer = hub.ask("usage", **between(0, END))
+        assert not answer["complete"] and "honorLabels" in str(answer["notes"])
+
+
+def falls_again(t):
+    """Its exporter shows no gauge before an XID, and it is rebooted after the first."""
+    gauge = {"DEV_XID_ERRORS": 79} if 600 <= t < 1200 or t >= 6000 else {}
+    counter = energy(60, t) if t < 1200 else {"DEV_TOTAL_ENERGY_CONSUMPTION": (t - 1800) * 60_000}
+    return [] if 1200 <= t < 1800 else [(gpu("again", 0), fields(0, 0, 60, **gauge, **counter))]
+
+
+def sweep(t):
+    return [(gpu("grow", 0, **pod(f"k/size-{t // 600}")), fields(90, 10_000 + t // 600 * 3000, 300))]
+
+
+def heavy_then_light(t):
+    return [(gpu("light", 0, **pod("k/heavy" if t < 3600 else "k/light")), fields(100, 9000, 390 if t < 3600 else 120))]
+
+
+def namesakes(t):
+    labels = pod("k/worker-0") if t < 1800 or t >= 5400 else {}
+    return [(gpu("twin", 0, **labels), fields(*((90, 70_000) if t < 1800 else (30, 9000) if labels else (0, 0)), 200))]
+
+
+def unified(t):
+    return [(gpu("gb10", 0, **pod("k/spark")), {"DEV_GPU_UTIL": 70, "DEV_GPU_TEMP": 50, "DEV_POWER_USAGE": 40})]
+
+
+def only_sentinels(t):
+    readings = fields(0, 0, 60)
+    return [(gpu("stuck", 0), readings if t < 5400 else dict.fromkeys(readings, BLANK))]
+
+
+def lost_under_a_job(t):
+    rest = [(gpu("lost", 0), fields(0, 0, 60))]
+    return rest + ([(gpu("lost", 1, **pod("k/unlucky")), fields(90, 9000, 300))] if t < 5400 else [])
+
+
+@pytest.fixture(scope="module", params=[VictoriaMetrics, Prometheus])
+def oddities(request):
+    gpus = [falls_again, sweep, heavy_then_light, namesakes, only_sentinels, lost_under_a_job, unified]
+    with loaded(request.param, story(gpus, BEGAN, END)) as backend, hub_of(backend.url) as hub:
+        yield hub
+
+
+def test_an_xid_after_the_gauge_was_absent_is_a_new_one(oddities):
+    events = oddities.ask("events", **between(0, END))["events"]
+    assert [since_start(event["at"]) for event in events] == approx([6000, 600], abs=1)
+    assert "again" not in [offer["host"] for offer in oddities.ask("free")["gpus"]]
+
+
+@pytest.mark.parametrize("host", ["grow", "light"])
+def test_one_job_after_another_is_no_leak_and_no_hang(oddities, host):
+    assert oddities.ask("diagnose", host=host)["findings"] == []
+
+
+def test_a_pods_name_that_is_used_again_means_the_latest(oddities):
+    report = oddities.ask("job", job="worker-0")
+    assert since_start(report["started_at"]) == approx(5400, abs=INTERVAL)
+    assert (report["mean_utilization_percent"], report["peak_memory_mib"]) == (30, 9000)
+    assert "latest pod of that name" in str(report["notes"])
+
+
+def test_a_gpu_without_a_figure_of_memory_has_its_job(oddities):
+    assert oddities.ask("job", job="spark")["allocated_gpu_hours"] == approx(HOURS, rel=0.01)
+
+
+def test_a_gpu_that_shows_only_sentinels_is_not_ok(oddities):
+    answer = oddities.ask("gpus", host="stuck")
+    assert answer["devices"][0]["status"] == "lost" and not answer["complete"]
+
+
+def test_a_job_whose_gpu_vanished_lost_it(oddities):
+    assert oddities.ask("job", job="unlucky")["outcome"] == "gpu_lost"
+    assert "gpulore forget" not in str(oddities.ask("diagnose", host="lost")["findings"])

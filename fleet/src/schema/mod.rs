@@ -47,7 +47,10 @@ fn why_empty(api: &Api, schema: FleetSchema, memory: Window) -> String {
     let names = api.attempt(|| api.label_values(NAME, &[], memory)).unwrap_or_default();
     let has = |name: String| names.contains(&name);
     let last = format_duration_ms(memory.length_ms());
-    if schema == FleetSchema::Dcgm && has(GPU_SEEN.prometheus_name()) {
+    if schema == FleetSchema::Dcgm && dcgm::is_among(&names) {
+        "The backend's series of dcgm-exporter have no label UUID, by which GPUs are told apart; keep it in the scrape."
+            .into()
+    } else if schema == FleetSchema::Dcgm && has(GPU_SEEN.prometheus_name()) {
         format!(
             "The backend has no series of dcgm-exporter of the last {last}, but gpulore's; leave out --fleet-schema."
         )

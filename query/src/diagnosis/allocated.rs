@@ -13,7 +13,11 @@ const AROUND_A_DROP_MS: i64 = 15 * MINUTE_MS;
 
 /// `episode` with the one job that had the GPU at its end. `None` if it only shows one job following another.
 pub fn attribute(case: &Case, mut episode: Episode) -> Option<Episode> {
-    if episode.process.is_some() || episode.hardware || case.inquiry.reader.why_no_processes().is_none() {
+    if case.inquiry.reader.why_no_processes().is_none() {
+        return Some(episode);
+    }
+    episode.advice = without_gpulore(&episode.advice);
+    if episode.process.is_some() || episode.hardware {
         return Some(episode);
     }
     // An episode's times are those of its slots, so the next job may have begun just before its end.
@@ -35,4 +39,10 @@ pub fn attribute(case: &Case, mut episode: Episode) -> Option<Episode> {
     episode.variant = format!("{} {}", episode.variant, job.job);
     episode.process = Some(Arc::new(job.as_process()));
     Some(episode)
+}
+
+/// For a node on which gpulore does not run.
+fn without_gpulore(advice: &str) -> String {
+    let sentences = advice.split_inclusive(". ").filter(|sentence| !sentence.contains("gpulore forget"));
+    sentences.collect::<String>().trim_end().replace("gpulore pause, ", "")
 }

@@ -1,6 +1,6 @@
 //! All that is known of one GPU over a span of time, and the look-ups that rules share.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -179,16 +179,37 @@ impl Case<'_> {
 
     pub fn end_of_run(&self, run: &Run, holder: Option<&ProcessRecord>) -> Option<Timestamp> {
         let last = self.timeline.span(&run.slots).end;
-        if run.open { self.end_of_job(holder) } else { Some(last) }
+        if run.open { self.handed_over_after(last - 1).or(self.end_of_job(holder)) } else { Some(last) }
     }
 
-    /// The jobs to judge, each with its slots. Where no process list was read, the GPU's whole time is one job.
+    /// The jobs to judge, each with its slots. Where no process list was read, each of its [tenures](Self::tenures) is one.
     pub fn jobs(&self) -> Vec<(Option<&ProcessRecord>, Range<usize>)> {
         if self.knows_processes() {
             self.holders.iter().map(|holder| (Some(holder), self.timeline.within(life(holder)))).collect()
         } else {
-            vec![(None, self.timeline.all())]
+            self.tenures().into_iter().map(|slots| (None, slots)).collect()
         }
+    }
+
+    /// All slots, cut where the jobs that have the GPU change if only allocations tell of those.
+    pub fn tenures(&self) -> Vec<Range<usize>> {
+        let uuid = self.gpu.info.uuid.as_deref().filter(|_| self.inquiry.reader.why_no_processes().is_some());
+        let own = uuid.and_then(|uuid| self.allocations.of_gpu(uuid)).unwrap_or_default();
+        let jobs_in = |slot: usize| -> BTreeSet<_> {
+            let span = self.timeline.slots[slot];
+            let there = own.iter().filter(|one| one.since < span.end && (one.until > span.start || !one.has_ended));
+            there.map(|one| &one.job).collect()
+        };
+        let is_observed = |&slot: &usize| self.tracks.keys().any(|&metric| self.at(metric, slot).is_some());
+        let observed: Vec<usize> = self.timeline.all().filter(|_| !own.is_empty()).filter(is_observed).collect();
+        let changes = observed.windows(2).filter(|pair| jobs_in(pair[0]) != jobs_in(pair[1])).map(|pair| pair[1]);
+        let cuts: Vec<usize> = [0].into_iter().chain(changes).chain([self.timeline.slots.len()]).collect();
+        cuts.windows(2).map(|pair| pair[0]..pair[1]).collect()
+    }
+
+    /// The start of the first [tenure](Self::tenures) after that of `at`.
+    pub fn handed_over_after(&self, at: Timestamp) -> Option<Timestamp> {
+        self.tenures().iter().skip(1).map(|slots| self.timeline.slots[slots.start].start).find(|&start| start > at)
     }
 
     pub fn knows_processes(&self) -> bool {

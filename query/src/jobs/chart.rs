@@ -6,11 +6,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::job::Job;
+use super::stand_in;
 use super::summary::Use;
 use crate::context::Context;
 use crate::error::Error;
 use crate::number::Number;
-use crate::period::series_of;
 use crate::series::Grid;
 
 const CHART_POINTS: usize = 36;
@@ -38,7 +38,10 @@ impl Chart {
     ) -> Result<Self, Error> {
         let steps = Steps::round(job.window, CHART_POINTS, shortest_step_ms.max(SECOND_MS));
         let used: Vec<&Use> = uses.iter().filter(|own| job.presence_on(&own.gpu).is_some()).collect();
-        let read = |metric| context.querier()?.steps(&series_of(used.iter().map(|own| &own.gpu), &[metric]), steps);
+        let read = |metric| -> Result<_, Error> {
+            let series = stand_in::series(context, job, used.iter().map(|own| &own.gpu), metric)?;
+            Ok(context.querier()?.steps(&series, steps)?)
+        };
         let utilization = read(Metric::GpuUtilization)?;
         let mean = |index: usize| {
             let means: Vec<f64> =

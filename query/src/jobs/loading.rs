@@ -80,6 +80,7 @@ impl Catalogue<'_, '_> {
             let key = &sighting.key;
             let allocations: Vec<Allocation> =
                 allocations.iter().filter(|own| is_its(own, sighting)).cloned().collect();
+            let allocations = super::stand_in::of_one_pod(self, sighting, allocations)?;
             let own = records.iter().filter(|(job, record)| {
                 job == key || allocations.iter().any(|allocation| allocation.has_process(&record.process))
             });

@@ -163,6 +163,11 @@ pub(crate) fn note_last_match(all: &Catalogue, filter: &ProcessFilter) -> Result
 }
 
 fn unknown(all: &Catalogue, text: &str) -> Result<Error, Error> {
+    let doubt = all.querier.caveats().into_iter().find(|caveat| caveat.incomplete);
+    if let Some(doubt) = doubt.filter(|_| all.context.capabilities.of_other_machines) {
+        let message = format!("no job called {} was found, but not all was seen. {}", quoted(text), doubt.note);
+        return Ok(Error::new(ErrorKind::Unavailable, message));
+    }
     let mut known = all.latest(&all.gpus, all.all_time, &ProcessFilter::default(), NEAREST_AMONG)?.items;
     let compared = |text: &str| text.chars().take(COMPARED_CHARS).collect::<String>().to_lowercase();
     let asked = compared(text);

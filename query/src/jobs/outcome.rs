@@ -107,6 +107,13 @@ impl<'a> Ends<'a> {
         let end = Window::new(job.window.end - 2 * AROUND_THE_END_MS, job.window.end + AROUND_THE_END_MS);
         let of_its_allocation = Some(end).filter(|_| !job.would_be_seen && !job.allocations.is_empty());
         let Some(window) = last.map(LastList::around).or(of_its_allocation) else { return Ok(None) };
+        // dcgm-exporter reports no loss. It goes on without the GPU.
+        let has_vanished =
+            |gpu: &Gpu| gpu.displaced && gpu.recorded.is_some_and(|all| window.contains(all.end - gpu.interval_ms));
+        let was_cut_off = job.allocations.last().is_some_and(|last| !last.has_ended);
+        if context.querier()?.why_no_processes().is_some() && was_cut_off && job.gpus.iter().any(has_vanished) {
+            return Ok(Some(Outcome::GpuLost));
+        }
         let faults = context.querier()?.events(&EventQuery {
             gpus: job.used_gpus().map(|gpu| gpu.id).collect(),
             window,

@@ -178,7 +178,7 @@ impl Timeline {
             Steps::round(Window::new(job.window.start, job.window.start), 1, shortest_step_ms.max(FINE_MS)).step_ms;
         let reader = Reader {
             context,
-            series: watched.iter().map(|gpu| SeriesRef::of_gpu(gpu.id, Metric::GpuUtilization)).collect(),
+            series: super::stand_in::series(context, job, watched.iter(), Metric::GpuUtilization)?,
             presences: watched.iter().map(|gpu| job.presence_on(gpu)).collect(),
             fine_ms: fine.step_ms.min(longest_fine_ms),
         };

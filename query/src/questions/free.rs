@@ -21,7 +21,7 @@ use crate::period::series_of;
 use crate::question::{Ids, Question};
 use crate::render::{Csv, Model, Text};
 use crate::rows::{GpuName, Rows, Wording};
-use crate::select::{Which, physical};
+use crate::select::{Which, named, physical};
 use crate::{Error, findings};
 
 const NEEDED: [Metric; 5] = [
@@ -215,7 +215,14 @@ fn candidates<'a>(context: &Context, moment: &'a Moment, inventory: &'a [Gpu]) -
     let stored: HashMap<_, _> = inventory.iter().map(|gpu| ((&gpu.host, &gpu.info.uuid), gpu)).collect();
     let lists = moment.processes(context, &parents)?;
     let has_a_scheduler = context.recorder.sources().iter().any(|source| source.name == SourceHealth::ALLOCATIONS);
-    let mut allocated = moment.allocated_to(context, &devices)?.into_iter();
+    let allocated = moment.allocated_to(context, &devices)?;
+    let unwatched = devices.iter().zip(&allocated).filter(|(_, jobs)| jobs.is_none()).map(|(&gpu, _)| gpu);
+    let unwatched: Vec<&Gpu> = unwatched.filter(|gpu| moment.state(gpu).status.is_well()).collect();
+    if context.capabilities.of_other_machines && !unwatched.is_empty() && allocated.iter().any(Option::is_some) {
+        let gpus = named(&unwatched, &moment.known);
+        context.note(format!("Unlike the others', the allocations of {gpus} are not known."));
+    }
+    let mut allocated = allocated.into_iter();
     let why_no_processes = context.querier()?.why_no_processes();
     if let Some(why) = why_no_processes {
         context.note(format!("{why}, so a GPU without work and with hardly any memory in use counts as having none."));

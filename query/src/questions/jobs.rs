@@ -133,7 +133,10 @@ impl Question for Jobs {
             .hosts(|job| job.host.as_deref())
             .left("USER", |job| &job.user)
             .left("PROGRAM", |job| &job.name)
-            .left("GPUS", |job| ranges(&job.gpu_indices))
+            .left("GPUS", |job| match job.hosts.len() {
+                0 => ranges(&job.gpu_indices),
+                hosts => Some(format!("{} on {hosts} hosts", job.gpu_indices.len())),
+            })
             .left("STARTED", |job| job.started_at)
             .right("TOOK", JobSummary::duration_text)
             .left("OUTCOME", Ending)

@@ -12,6 +12,9 @@ use super::stretches::{Search, Stretch};
 /// jobs, so all count as watched once some do.
 pub fn read(context: &Context, JobQuery { gpus, window, filter, .. }: &JobQuery) -> Result<Allocations, ReadError> {
     let Context { api, dialect, inventory, .. } = context;
+    if filter.user.is_some() {
+        api.incomplete("dcgm-exporter shows no users, so it is not known which jobs are that user's.");
+    }
     let interval_ms = context.interval_ms();
     // The scrape before a moment stands for it, and the next may be a little late.
     let window = Window::new(window.start - interval_ms * 11 / 10, window.end).intersect(context.memory);

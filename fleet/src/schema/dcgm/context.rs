@@ -9,7 +9,7 @@ use gpulore_model::time::{DAY_MS, HOUR_MS, MINUTE_MS, format_duration_ms};
 use gpulore_model::{GpuId, Hints, Metric, ReadError, Subject, Timestamp, Window};
 
 use super::dialect::{BY_GPU, Dialect, is_among};
-use super::inventory::{Batch, EXPECTED_FOR_MS, GRID_BYTES, Inventory};
+use super::inventory::{Batch, EXPECTED_FOR_MS, GRID_BYTES, Inventory, host_asked, scopes_of};
 use super::stretches::Search;
 use super::terms::{Method, Terms, plausible};
 use crate::cache::{Cache, Column, Naming};
@@ -62,7 +62,7 @@ impl<'a> Context<'a> {
         }
         let since = hints.since.unwrap_or(api.now).min(api.now - EXPECTED_FOR_MS).max(memory.start);
         let read = |reach| -> Result<_, ReadError> {
-            let dialect = Dialect::read(&api, reach)?;
+            let dialect = Dialect::read(&api, &scopes_of(host_asked(hints)), reach)?;
             let inventory = Inventory::read(&api, &dialect, hints, reach, settings.stale_after_ms)?;
             Ok((dialect, inventory))
         };

@@ -12,15 +12,17 @@ use gpulore_model::{
     Condition, Grouping, Label, Matching, Metric, Process, ProcessFilter, ProcessKind, ReadError, Window,
 };
 
+use super::terms::either;
 use crate::shares::Holder;
-use crate::transport::{Api, Labels, Matchers, NAME, Selector};
+use crate::transport::{Api, Labels, Matchers, NAME, Row, Selector, labels};
 
 /// The label of a GPU's UUID, and its spelling in the exporter's old namespace.
 pub const BY_GPU: &[&str] = &[key::UUID, "uuid"];
 pub const BY_INSTANCE: &[&str] = &[key::UUID, "uuid", key::MIG_ID];
 
 /// Any of these shows that a GPU is there. Memory comes first, since a MIG instance and a virtual GPU have it too.
-const SIGNS_OF_LIFE: [Metric; 4] = [Metric::MemoryUsed, Metric::GpuUtilization, Metric::Temperature, Metric::PowerDraw];
+pub const SIGNS_OF_LIFE: [Metric; 4] =
+    [Metric::MemoryUsed, Metric::GpuUtilization, Metric::Temperature, Metric::PowerDraw];
 
 /// A scrape adds the pod and container of the exporter itself, where the series has no label of that name.
 const OF_THE_EXPORTER: [(&str, &str); 2] =
@@ -52,20 +54,74 @@ pub struct Dialect {
     names: HashSet<String>,
     pods: Option<PodLabels>,
     has_slurm_jobs: bool,
+    /// The place of the [witness](Self::witness) among the signs of life.
+    witness: usize,
 }
 
 impl Dialect {
-    pub fn read(api: &Api, reach: Window) -> Result<Self, ReadError> {
+    /// The GPUs that are asked about match one of `scopes`.
+    pub fn read(api: &Api, scopes: &[Matchers], reach: Window) -> Result<Self, ReadError> {
         let names = api.label_values(NAME, &[], reach)?;
         let names = names.into_iter().filter(|name| name.starts_with("DCGM_FI_")).collect();
         let mut dialect = Self { names, ..Self::default() };
+        dialect.choose_witness(api, scopes)?;
         // Each pod starts new series, so a long look into the index is costly where there are any.
         let last_day = Window::new(reach.start.max(reach.end - DAY_MS), reach.end);
         dialect.read_job_labels(api, last_day)?;
         if !dialect.names_jobs() && last_day != reach {
             dialect.read_job_labels(api, reach)?;
         }
+        match api.attempt(|| dialect.two_spellings(api, reach)) {
+            Ok(None) => {}
+            Ok(Some((own, other))) => api.incomplete(format!(
+                "Some series name their pod in the label {other} instead of {own}, as after a change of honorLabels. \
+                 Their GPUs count as nobody's."
+            )),
+            Err(ReadError::Refused(why)) => api.incomplete(format!("Some pods may be left out, since {why}.")),
+            Err(other) => return Err(other),
+        }
         Ok(dialect)
+    }
+
+    /// The sign of life that the most GPUs have now. One with unified memory has no figure of that.
+    fn choose_witness(&mut self, api: &Api, scopes: &[Matchers]) -> Result<(), ReadError> {
+        let devices = |sign: Selector| {
+            either(scopes.iter().map(|scope| Some(format!("group by ({}) ({})", labels(BY_INSTANCE), sign.and(scope)))))
+        };
+        let each: Vec<Option<String>> = self.signs_of_life().map(devices).collect();
+        let [first, others @ ..] = each.as_slice() else { return Ok(()) };
+        let Some((first, others)) = first.as_ref().zip(either(others.to_vec())) else { return Ok(()) };
+        if api.query(&format!("count({others} unless {first})"), api.now)?.is_empty() {
+            return Ok(());
+        }
+        let any = format!("({first} or {others})");
+        let lacking: Vec<String> = each.iter().flatten().map(|own| format!("count({any} unless {own})")).collect();
+        let count = |rows: &Vec<Row>| rows.first().and_then(|row| row.value()).map_or(0, |count| count as usize);
+        let counts: Vec<usize> = api.instant(&lacking, api.now)?.iter().map(count).collect();
+        let fewest = counts.iter().copied().min().unwrap_or_default();
+        self.witness = counts.iter().position(|&count| count == fewest).unwrap_or_default();
+        if fewest > 0 {
+            api.incomplete(format!(
+                "No one field is shown for all GPUs, so the jobs of {fewest} of them are not seen."
+            ));
+        }
+        Ok(())
+    }
+
+    /// The label in which pods are looked for, and another that names some of the pods of `reach`.
+    fn two_spellings(&self, api: &Api, reach: Window) -> Result<Option<(&'static str, &'static str)>, ReadError> {
+        let Some((witness, own)) = self.witness().zip(self.pods) else { return Ok(None) };
+        let names = api.label_names(&witness, reach)?;
+        for other in POD_LABELS.into_iter().filter(|other| other.pod != own.pod && names.contains(other.pod)) {
+            let mut named = Self { pods: Some(other), ..Self::default() }.of_pods().unwrap_or_default();
+            if other.pod == key::POD {
+                named = named.equal(own.pod, "");
+            }
+            if api.label_names(&witness.and(&named), reach)?.contains(other.pod) {
+                return Ok(Some((own.pod, other.pod)));
+            }
+        }
+        Ok(None)
     }
 
     fn read_job_labels(&mut self, api: &Api, window: Window) -> Result<(), ReadError> {
@@ -105,7 +161,7 @@ impl Dialect {
 
     /// The series that stands for a GPU where only its presence or its labels matter.
     pub fn witness(&self) -> Option<Selector> {
-        self.signs_of_life().next()
+        self.signs_of_life().nth(self.witness)
     }
 
     pub fn names_jobs(&self) -> bool {

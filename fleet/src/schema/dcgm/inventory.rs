@@ -67,7 +67,7 @@ impl Inventory {
         reach: Window,
         stale_after_ms: i64,
     ) -> Result<Self, ReadError> {
-        let host = hints.host.as_deref().filter(|host| host.len() < 200);
+        let host = host_asked(hints);
         let mut inventory = Self::of_host(api, dialect, host, hints.since, reach)?;
         // The error for an unknown host lists those that there are.
         if host.is_some() && inventory.devices.iter().all(|device| Some(&*device.gpu.host) != host) {
@@ -92,7 +92,7 @@ impl Inventory {
             instances: HashMap::new(),
             is_whole: host.is_none(),
         };
-        let scopes = host.map_or(vec![Matchers::default()], scopes_of);
+        let scopes = scopes_of(host);
         let scoped = |sign: Selector| scopes.iter().map(|scope| sign.and(scope)).collect::<Vec<_>>();
         let signs: Vec<Selector> = dialect.signs_of_life().flat_map(scoped).collect();
         let witnesses = dialect.witness().map(scoped).unwrap_or_default();
@@ -324,8 +324,13 @@ fn host_of(labels: &Labels) -> String {
     bounded(of_a_node.or(names.next()).or(name(INSTANCE)).unwrap_or("unknown"))
 }
 
-/// Together they match at least the series for which [`host_of`] gives `host`.
-fn scopes_of(host: &str) -> Vec<Matchers> {
+pub fn host_asked(hints: &Hints) -> Option<&str> {
+    hints.host.as_deref().filter(|host| host.len() < 200)
+}
+
+/// Together they match at least the series for which [`host_of`] gives `host`, or without one, all.
+pub fn scopes_of(host: Option<&str>) -> Vec<Matchers> {
+    let Some(host) = host else { return vec![Matchers::default()] };
     let by_name = HOST_LABELS.iter().map(|label| Matchers::default().equal(label, host));
     by_name.chain([Matchers::default().starting_with(INSTANCE, &format!("{host}:"))]).collect()
 }

@@ -1,13 +1,13 @@
 //! GPUs at one moment: the values of the last scrape up to the present, or up to a past time.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use gpulore_model::dcgm::{UnderMig, key, under_mig};
 use gpulore_model::{GpuId, GpuStatus, LiveGpu, Metric, PresentQuery, ReadError, Reading, Subject, Timestamp, Window};
 
 use super::NO_PROCESSES;
 use super::context::Context;
-use super::dialect::{BY_GPU, BY_INSTANCE};
+use super::dialect::{BY_GPU, BY_INSTANCE, SIGNS_OF_LIFE};
 use super::inventory::{Device, GRID_BYTES};
 use super::terms::either;
 use crate::aggregate::without_noise;
@@ -146,15 +146,23 @@ pub fn present(context: &Context, query: &PresentQuery) -> Result<Vec<LiveGpu>, 
     let oldest = needed.iter().map(|gpu| all[gpu.0 as usize].last_seen).min().unwrap_or(context.api.now);
     let within_ms = context.api.now - oldest + context.interval_ms();
     let mut found = readings(context, &needed, query.metrics, context.api.now, within_ms, Scrapes::Last)?;
-    let ended: Vec<GpuId> = needed.into_iter().filter(|gpu| !found.contains_key(gpu)).collect();
+    let ended: Vec<GpuId> = needed.iter().copied().filter(|gpu| !found.contains_key(gpu)).collect();
     for (gpu, reading) in readings(context, &ended, query.metrics, context.api.now, within_ms, Scrapes::Ended)? {
         found.entry(gpu).or_insert(reading);
     }
 
+    let mut signs = SIGNS_OF_LIFE.iter().filter(|&&sign| context.dialect.field(sign).is_some());
+    let would_tell =
+        signs.all(|sign| query.metrics.contains(sign)) && !context.api.caveats().iter().any(|caveat| caveat.incomplete);
+    let asked: HashSet<GpuId> = needed.into_iter().filter(|_| would_tell).collect();
     let live = |device: &Device| {
-        let is_current = device.status == GpuStatus::Ok;
         let reading = found.remove(&device.gpu.id).unwrap_or_default();
-        let why_not = match device.status {
+        let is_blank =
+            asked.contains(&device.gpu.id) && !SIGNS_OF_LIFE.iter().any(|sign| reading.values.contains_key(sign));
+        let status = if is_blank { GpuStatus::Lost } else { device.status };
+        let is_current = status == GpuStatus::Ok;
+        let why_not = match status {
+            GpuStatus::Lost => "its exporter shows only DCGM's marks for a failed reading",
             GpuStatus::Missing => "its exporter goes on without it",
             _ => "its exporter has gone silent",
         };
@@ -164,7 +172,7 @@ pub fn present(context: &Context, query: &PresentQuery) -> Result<Vec<LiveGpu>, 
             unanswered_ms: None,
             host: device.gpu.host.clone(),
             info: device.gpu.info.clone(),
-            status: device.status,
+            status,
             last_seen: Some(device.last_seen),
             detail: (!is_current).then(|| why_not.into()),
             reading: is_current.then_some(Reading { at: device.last_seen, ..reading }),

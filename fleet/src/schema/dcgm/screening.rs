@@ -2,10 +2,10 @@
 //! for each kind of finding the backend looks for a sign that is looser than the rule, and only the GPUs that show one
 //! are examined.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use gpulore_model::dcgm::{self, key};
-use gpulore_model::time::{HOUR_MS, MINUTE_MS};
+use gpulore_model::time::{DAY_MS, HOUR_MS, MINUTE_MS};
 use gpulore_model::{
     EventKind, EventQuery, FindingKind, GpuId, GpuStatus, Metric, ProcessFilter, ReadError, Screening, Severity,
     Window, xid,
@@ -23,6 +23,8 @@ use crate::transport::{Fold, Matchers, Selector, pieces, subquery};
 const FEW_GPUS: usize = 64;
 /// A trouble that reaches into the window may show its sign this long before.
 const LEAD_MS: i64 = 3 * HOUR_MS;
+/// As far back as diagnosis looks for an XID that has had no reset since.
+const XID_LOOK_BACK_MS: i64 = 30 * DAY_MS;
 const ON_THE_NODE: &str = "only a recorder on the node can tell; dcgm-exporter just goes silent";
 
 /// For each list, a check needs at least one of its metrics.
@@ -55,6 +57,13 @@ const CHECKS: &[(FindingKind, Needs)] = {
 pub fn screen(context: &Context, gpus: &[GpuId], window: Window, hardware_only: bool) -> Result<Screening, ReadError> {
     let mut screening = Screening::default();
     screening.skipped = skipped(context.terms(window));
+    let mut instances = context.inventory.devices.iter().filter(|device| device.gpu.is_mig());
+    if !hardware_only && instances.any(|instance| gpus.contains(&instance.card)) {
+        context.api.note(
+            "A GPU in MIG mode is examined as a whole, so an idle, unused or full instance is not found; \
+             jobs with sort=unused shows idle ones.",
+        );
+    }
     if gpus.len() > FEW_GPUS || hardware_only {
         let span = Window::new(window.start - LEAD_MS, window.end.min(context.api.now));
         let checks = if hardware_only { &CHECKS[..HARDWARE_CHECKS] } else { CHECKS };
@@ -101,10 +110,13 @@ fn suspects(
     let mut suspects: Vec<_> = gpus.iter().filter(is_missing).map(|&gpu| (gpu, FindingKind::GpuLost)).collect();
 
     // A gauge holds a job's XID for months, so an old one matters only if it needs an operator.
-    let mut lasting: Vec<_> = xids::highest(context, gpus, span)?.into_iter().collect();
-    lasting.retain(|&(_, number)| xid::explain(number as u32, None).action.concerns_the_node());
-    lasting.sort_by_key(|&(gpu, _)| gpu);
-    suspects.extend(lasting.into_iter().map(|(gpu, _)| (gpu, FindingKind::Xid)));
+    let highest = xids::highest(context, gpus, span)?;
+    let start = (span.start - XID_LOOK_BACK_MS).max(context.oldest()? - 1).min(span.start);
+    let mut numbers = xids::numbers(context, &Vec::from_iter(highest.keys().copied()), Window::new(start, span.end))?;
+    numbers.extend(highest.into_iter().map(|(gpu, number)| (gpu, number as u32)));
+    numbers.retain(|&(_, number)| xid::explain(number, None).action.concerns_the_node());
+    let lasting: BTreeSet<GpuId> = numbers.into_iter().map(|(gpu, _)| gpu).collect();
+    suspects.extend(lasting.into_iter().map(|gpu| (gpu, FindingKind::Xid)));
     let kinds = vec![EventKind::Xid];
     let query = EventQuery { gpus: gpus.to_vec(), window, kinds, min_severity: Severity::Info, limit: usize::MAX };
     let mut reports = xids::events(context, &query)?.items;

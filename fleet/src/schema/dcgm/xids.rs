@@ -1,5 +1,6 @@
 //! XIDs, which are the only events. The exporter has a gauge that holds the last one's number, so an XID is a change of
-//! that gauge, across all of a GPU's series. A repeat of the same number cannot be seen.
+//! that gauge, across all of a GPU's series. A repeat of the same number cannot be seen. Some exporters show no gauge
+//! before the first XID, so its absence from a GPU's scrapes counts as 0.
 //!
 //! The backend says in which parts of the window the gauge was not steady, and only those are read point by point.
 
@@ -7,7 +8,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use gpulore_model::dcgm::LAST_XID;
-use gpulore_model::time::DAY_MS;
+use gpulore_model::time::{DAY_MS, MINUTE_MS};
 use gpulore_model::{
     EventKind, EventQuery, EventRecord, GpuId, Page, ReadError, Steps, Subject, Timestamp, Window, xid,
 };
@@ -16,13 +17,15 @@ use super::context::Context;
 use super::dialect::BY_GPU;
 use super::inventory::RAW_BYTES;
 use crate::stepped;
-use crate::transport::{Fold, Selector, pieces};
+use crate::transport::{Fold, Matchers, Selector, pieces, subquery};
 
 const PARTS: usize = 48;
 /// Anything higher is one of DCGM's sentinels.
 const HIGHEST_XID: f64 = 999.0;
 /// After a silence, a number that the gauge had within this time before is no new XID.
 const REMEMBERED_MS: i64 = 7 * DAY_MS;
+/// [`numbers`] sees the highest number of each such time.
+const LOOK_MS: i64 = 10 * MINUTE_MS;
 
 /// The numbers that a GPU's gauge shows at once. Empty for 0, and `None` before it has been seen.
 type Shown = Option<BTreeSet<u32>>;
@@ -48,6 +51,21 @@ pub fn highest(context: &Context, gpus: &[GpuId], window: Window) -> Result<Hash
     Ok(found)
 }
 
+/// The numbers that the gauges of `gpus` have shown in `window`. One that soon gave way to a higher one is missed.
+pub fn numbers(context: &Context, gpus: &[GpuId], window: Window) -> Result<BTreeSet<(GpuId, u32)>, ReadError> {
+    let mut found = BTreeSet::new();
+    for batch in context.inventory.batches(gpus, RAW_BYTES) {
+        let highest = gauge().and(&batch.matchers).over(Fold::Max, LOOK_MS);
+        let shown = format!("count_values by ({}) (\"xid\", {highest} > 0 <= {HIGHEST_XID})", BY_GPU.join(","));
+        for piece in pieces(Window::new(window.start, window.end.ceil(LOOK_MS))) {
+            for row in context.api.query(&subquery(Fold::Count, &shown, piece.length_ms(), LOOK_MS, 0), piece.end)? {
+                found.extend(context.inventory.card(&row.labels).zip(row.labels.parsed::<u32>("xid")));
+            }
+        }
+    }
+    Ok(found)
+}
+
 pub fn events(context: &Context, query: &EventQuery) -> Result<Page<EventRecord>, ReadError> {
     let wants_xids = query.kinds.is_empty() || query.kinds.contains(&EventKind::Xid);
     if query.kinds != [EventKind::Xid] {
@@ -65,7 +83,7 @@ pub fn events(context: &Context, query: &EventQuery) -> Result<Page<EventRecord>
     let gpus: Vec<GpuId> = highest(context, &query.gpus, window)?.into_keys().collect();
     let mut items = Vec::new();
     for batch in context.inventory.batches(&gpus, RAW_BYTES) {
-        items.extend(changes(context, &gauge().and(&batch.matchers), &batch.gpus, window)?);
+        items.extend(changes(context, &batch.matchers, &batch.gpus, window)?);
     }
     items.retain(|record| query.wants(EventKind::Xid, record.event.severity) && query.window.contains(record.event.at));
     items.sort_by_key(|record| (Reverse(record.event.at), record.subject.gpu(), record.event.xid));
@@ -79,26 +97,35 @@ pub fn events(context: &Context, query: &EventQuery) -> Result<Page<EventRecord>
 
 fn changes(
     context: &Context,
-    series: &Selector,
+    matchers: &Matchers,
     gpus: &[GpuId],
     window: Window,
 ) -> Result<Vec<EventRecord>, ReadError> {
-    let mut shown = before(context, series, gpus, window.start)?;
+    let series = gauge().and(matchers);
+    let witness = context.dialect.witness().unwrap_or_else(gauge).and(matchers);
+    let mut shown = before(context, &series, gpus, window.start)?;
     let mut events = Vec::new();
     for piece in pieces(window) {
         let parts = Steps::round(piece, PARTS, 4 * context.interval_ms());
-        let terms = |_: &(), length_ms| [Fold::Min, Fold::Max].map(|fold| series.folded(fold, length_ms, BY_GPU));
+        let folds = [(&series, Fold::Min), (&series, Fold::Max), (&series, Fold::Count), (&witness, Fold::Count)];
+        let terms = |_: &(), length_ms| folds.map(|(series, fold)| series.folded(fold, length_ms, BY_GPU));
         let extremes = stepped::read(&context.api, &[()], parts, terms, |labels| context.inventory.card(labels))?;
         for index in 0..parts.count() {
             let mut unsteady = Vec::new();
             for &gpu in gpus {
-                let Some(&[Some(min), Some(max)]) = extremes.get(&(0, gpu)).and_then(|own| own.get(&index)) else {
+                let Some(&[min, max, points, scraped]) = extremes.get(&(0, gpu)).and_then(|own| own.get(&index)) else {
                     continue;
                 };
+                let [min, max, points, scraped] = [min, max, points, scraped].map(Option::unwrap_or_default);
+                let was_absent = scraped - points > 2.0;
+                if points == 0.0 && !was_absent {
+                    continue;
+                }
                 let known = shown.entry(gpu).or_default();
                 if max == 0.0 {
                     *known = Some(BTreeSet::new());
                 } else if min != max
+                    || was_absent
                     || (max <= HIGHEST_XID && known.as_ref().is_none_or(|known| !known.contains(&(max as u32))))
                 {
                     unsteady.push(gpu);
@@ -153,11 +180,28 @@ fn scrapes(
     window: Window,
 ) -> Result<BTreeMap<(GpuId, Timestamp), BTreeSet<u32>>, ReadError> {
     let mut scrapes: BTreeMap<_, BTreeSet<u32>> = BTreeMap::new();
+    // A gauge that is missing from a scrape or two has not been reset.
+    let absent_ms = 2 * context.interval_ms();
     for batch in context.inventory.batches(gpus, RAW_BYTES) {
-        for row in context.api.query(&gauge().and(&batch.matchers).range(window.length_ms() + 2, 0), window.end)? {
+        let read = |series: Selector, more_ms: i64| {
+            context.api.query(&series.and(&batch.matchers).range(window.length_ms() + more_ms + 2, 0), window.end)
+        };
+        let mut shown_at = BTreeSet::new();
+        for row in read(gauge(), absent_ms)? {
             let Some(gpu) = context.inventory.card(&row.labels) else { continue };
-            for (at, value) in row.points().filter(|&(at, value)| at > window.start && value <= HIGHEST_XID) {
-                scrapes.entry((gpu, at)).or_default().extend((value > 0.0).then_some(value as u32));
+            for (at, value) in row.points() {
+                shown_at.insert((gpu, at));
+                if at > window.start && value <= HIGHEST_XID {
+                    scrapes.entry((gpu, at)).or_default().extend((value > 0.0).then_some(value as u32));
+                }
+            }
+        }
+        for row in read(context.dialect.witness().unwrap_or_else(gauge), 0)? {
+            let Some(gpu) = context.inventory.card(&row.labels) else { continue };
+            for (at, _) in row.points().filter(|&(at, _)| at > window.start) {
+                if shown_at.range((gpu, at - absent_ms)..=(gpu, at + absent_ms)).next().is_none() {
+                    scrapes.entry((gpu, at)).or_default();
+                }
             }
         }
     }

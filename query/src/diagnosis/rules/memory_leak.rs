@@ -166,12 +166,13 @@ fn memory_of_jobs<'a>(case: &'a Case) -> Result<Vec<Job<'a>>, ReadError> {
             .collect());
     }
     let used = |slot| case.at(Metric::MemoryUsed, slot);
-    let occupied = runs(timeline.all(), |slot| used(slot).map(|used| (used.min >= EMPTY_MIB, used.covered_ms)));
+    let is_occupied = |slot| used(slot).map(|used| (used.min >= EMPTY_MIB, used.covered_ms));
+    let occupied = case.tenures().into_iter().flat_map(|slots| runs(slots, is_occupied));
     let job = |run: Run| {
         let track = timeline.all().map(|slot| used(slot).filter(|_| run.slots.contains(&slot))).collect();
         (None, timeline.span(&run.slots).start, track)
     };
-    Ok(occupied.into_iter().filter(|run| run.observed_ms >= SHORTEST_LIFE_MS).map(job).collect())
+    Ok(occupied.filter(|run| run.observed_ms >= SHORTEST_LIFE_MS).map(job).collect())
 }
 
 /// The longest stretch up to the last point in which memory leaks.
@@ -220,7 +221,8 @@ fn describe(case: &Case, holder: Option<&ProcessRecord>, leak: &Leak, since: Tim
     let mut last_slots = case.timeline.within(Window::new(leak.span.end, case.span.end));
     let is_freed = |&slot: &usize| case.at(Metric::MemoryUsed, slot).is_some_and(|used| used.min < leak.from_mib);
     let freed_at = last_slots.find(is_freed).filter(|_| holder.is_none()).map(|slot| case.timeline.slots[slot].start);
-    let ended_at = freed_at.or(case.end_of_job(holder));
+    let left_at = freed_at.into_iter().chain(case.handed_over_after(leak.span.end)).min();
+    let ended_at = left_at.or(case.end_of_job(holder));
     let free_mib = free_memory_mib(case, holder, leak)?;
     let hours_left = free_mib.map(|mib| mib / leak.mib_per_hour);
     let mut advice = if hours_left > Some(WARN_WITHIN_HOURS) { SLOW } else { SOON_FULL };
