@@ -1,7 +1,6 @@
 //! What every source is given: the settings, the clocks, facts about this boot, the ways to the store, and what the
 //! sources tell each other.
 
-use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,6 +8,7 @@ use std::time::Duration;
 use gpulore_model::{Clock, Timestamp};
 use parking_lot::Mutex;
 
+use crate::allocations::Grant;
 use crate::events::EventLog;
 use crate::jobs::Runs;
 use crate::outlet::Outlet;
@@ -30,8 +30,8 @@ pub(crate) struct Context {
     pub(crate) runs: Runs,
     /// The PIDs that the kernel has killed for want of memory, and when, until they are matched with jobs.
     pub(crate) oom_kills: Mutex<Vec<(u32, Timestamp)>>,
-    /// By the id of an allocated Slurm job, its name as a task of an array.
-    pub(crate) array_tasks: Mutex<HashMap<String, String>>,
+    /// What the schedulers said last.
+    pub(crate) grants: Mutex<Vec<Grant>>,
 }
 
 /// The three clocks of [`Clock`] at one moment.
@@ -52,7 +52,7 @@ impl Context {
             holders: Holders::default(),
             runs: Runs::recall(outlet.clone(), boot_id.clone()),
             oom_kills: Mutex::default(),
-            array_tasks: Mutex::default(),
+            grants: Mutex::default(),
             boot_id,
             in_host_pid_namespace: namespace.is_ok_and(|namespace| namespace == Path::new(HOST_PID_NAMESPACE)),
             events: Mutex::new(EventLog::new(outlet.clone())),

@@ -70,6 +70,17 @@ impl Allocation {
         process
     }
 
+    /// Whether `process` could be working for its job. A Slurm job also works through Docker's daemon, or in a shell
+    /// that its user opens with ssh, and neither is in the job's cgroup.
+    pub fn may_have_process(&self, process: &Process) -> bool {
+        let is_its_users = self.user.is_none() || process.user == self.user;
+        let is_in_no_job = process.slurm_job.is_none() && process.pod_uid.is_none() && process.is_holder();
+        let could_be_slurms = is_in_no_job && (is_its_users || process.container_id.is_some());
+        self.has_process(process)
+            || process.is_unidentified()
+            || (self.job.kind == JobKind::Slurm && (could_be_slurms || (process.lacks_slurm_number() && is_its_users)))
+    }
+
     /// Whether `process` is one of its job's, also under a `gpulore run`.
     pub fn has_process(&self, process: &Process) -> bool {
         let JobKey { kind, name, instance } = &self.job;

@@ -138,6 +138,11 @@ impl Process {
         self.is_holder() && (is_unowned || (self.pod_uid.is_some() && self.pod.is_none()))
     }
 
+    /// Whether its Slurm job is known only by its cgroup's name, a SLUID.
+    pub fn lacks_slurm_number(&self) -> bool {
+        self.slurm_job.as_ref().is_some_and(|job| job.starts_with('s'))
+    }
+
     /// Its job as people name it, without what tells apart the jobs of one name.
     pub fn job_id(&self) -> String {
         self.job().to_string()

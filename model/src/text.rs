@@ -2,7 +2,7 @@
 
 pub mod json;
 
-use std::io::{self, Read};
+use std::io::Read;
 use std::path::Path;
 
 /// The most characters of a name that are kept.
@@ -30,9 +30,12 @@ pub fn is_inert(c: char) -> bool {
 pub fn read_small_file(path: &Path) -> Result<String, String> {
     const MAX_BYTES: usize = 1 << 20;
     let decoded = |file| encoding_rs_io::DecodeReaderBytesBuilder::new().strip_bom(true).build(file);
-    match std::fs::File::open(path).and_then(|file| io::read_to_string(decoded(file).take(MAX_BYTES as u64 + 1))) {
-        Ok(text) if text.len() > MAX_BYTES => Err(format!("{} is over the limit of 1 MiB", path.display())),
-        read => read.map_err(|error| format!("cannot read {}: {error}", path.display())),
+    let mut bytes = Vec::new();
+    match std::fs::File::open(path).and_then(|file| decoded(file).take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)) {
+        Ok(length) if length > MAX_BYTES => Err(format!("{} is over the limit of 1 MiB", path.display())),
+        // A stray byte spoils its own line, and no other.
+        Ok(_) => Ok(String::from_utf8_lossy(&bytes).into_owned()),
+        Err(error) => Err(format!("cannot read {}: {error}", path.display())),
     }
 }
 

@@ -36,14 +36,16 @@ fn files_as_people_and_other_tools_write_them_allocate_and_a_bad_line_stops_noth
     let mut node = with_folder("gpus=4; gpu3.mig=1; gpu3.mig0=3g.40gb 2 0 40448 26; gpu3.mig1=2g.20gb 3 0 20096 17");
     node.write("jobs/0", "\u{feff}# ours\r\n\r\n11 0 physics\r\n\x1b[2J oops\r\n12\tada\r\n");
     node.write(&format!("jobs/{}", uuid(1).to_uppercase()), "11 0");
-    node.write("jobs/3.3", "13\n");
+    node.write("jobs/2", "19,0,physics\n");
+    node.write("jobs/3.3", b"# J\xfcrgen\n13 ada chemistry\n");
     node.write("jobs/9", "14\n");
     node.write("jobs/.draft", "15\n");
-    let expected = json!([["slurm:11", "slurm:12"], ["slurm:11"], [], [], ["slurm:13"]]);
+    let expected = json!([["slurm:11", "slurm:12"], ["slurm:11"], null, [], ["slurm:13"]]);
     assert_eq!(column(&node.cli(&["gpus"])["devices"], "allocated_to"), expected, "also with no recorder");
     node.serve(&[]);
     assert_eq!(node.gpus("allocated_to"), expected);
     assert_eq!(table(&json!([node.ask("job?job=11")]), &["user", "gpu_indices"]), json!([["root", [0, 1]]]));
+    assert_eq!(node.ask("job?job=13")["account"], "chemistry");
     let source = node.source("allocations");
     assert_eq!(source["ok"], false);
     for part in ["jobs/0 line 4", "is no job id", "jobs/0 line 5", "is no UID", "names no GPU"] {
@@ -94,11 +96,11 @@ fn a_line_that_a_crash_left_is_passed_over_unless_its_job_is_on_a_gpu() {
 }
 
 #[test]
-fn an_arrays_task_is_known_from_its_environment_or_its_line() {
+fn an_arrays_task_is_known_from_its_environment_or_its_line_which_also_numbers_a_sluid() {
     let mut node = with_folder("gpu0.compute=4001:500 4002:400");
     node.stage_process(4001, &["/opt/job"], "/slurm/uid_0/job_9/step_0", 100);
     node.write("proc/4001/environ", "KEY=s3cr3t\0SLURM_JOB_ID=9\0SLURM_ARRAY_JOB_ID=2\0SLURM_ARRAY_TASK_ID=7\0");
-    node.stage_process(4002, &["/opt/job"], "/slurm/uid_0/job_10/step_0", 100);
+    node.stage_process(4002, &["/opt/job"], "/slurmstepd.scope/sEKNKTV3WPV500/step_0", 100);
     node.write("jobs/0", "10 0 - 2_8\n");
     node.serve(&[]);
     eventually_eq(|| column(&node.ask("processes")["processes"], "slurm_array_task"), json!(["2_7", "2_8"]));

@@ -59,6 +59,7 @@ fn waiting_for_a_core_or_a_disk_is_named_and_waiting_on_a_pipe_is_neither() {
         piped["mean_cores"].as_f64() < Some(0.02) && piped["waiting_for_io_percent"].as_f64() < Some(20.0),
         "{piped}"
     );
+    assert!(piped["waiting_for_cpu_percent"].as_f64().unwrap() < 10.0, "{piped}");
     let rows = node.ask("processes?index=1")["processes"].clone();
     assert_eq!(table(&rows, &["job_id", "state"]), json!([["run:reading", "blocked"]]));
 }

@@ -114,9 +114,12 @@ impl Folder {
         let is_of_this_boot = self.booted_at.is_none_or(|booted_at| written_at >= booted_at - BOOT_SLACK_MS);
         let mut lines =
             (1..).zip(text.lines().map(str::trim)).filter(|(_, line)| !line.is_empty() && !line.starts_with('#'));
+        let grants_before = answer.grants.len();
+        let mut has_a_nameless_line = false;
         for (number, line) in lines.by_ref().take(MAX_LINES) {
             let (grant, fault) = parse_line(line, device);
             answer.troubles.extend(fault.map(|fault| format!("{file} line {number}: {fault}; {FORM}")));
+            has_a_nameless_line |= grant.is_none();
             let Some(grant) = grant else { continue };
             let key = format!("{} {}", device.gpu, grant.job.name);
             let origin = self.origins.get(&key).copied().unwrap_or(Origin { at: written_at, is_of_this_boot });
@@ -127,6 +130,10 @@ impl Folder {
                     .push(format!("{file} line {number}: job {} is passed over, since {why}", grant.job.name)),
                 None => answer.grants.push(grant),
             }
+        }
+        // It may be meant for a job, so the GPU must not look free.
+        if has_a_nameless_line && answer.grants.len() == grants_before {
+            answer.unknown_gpus.push(device.gpu.clone());
         }
         if let Some((number, _)) = lines.next() {
             answer.troubles.push(format!("{file} line {number}: only {MAX_LINES} jobs are read of one file"));
@@ -177,11 +184,11 @@ fn parse_line(line: &str, device: &Device) -> (Option<Grant>, Option<String>) {
     }
     let mut grant = Grant::new(JobKey::new(JobKind::Slurm, id, ""), device.clone());
     let [uid, account, array_task, more] = [(); 4].map(|()| words.next().filter(|word| *word != "-"));
+    grant.account = account.map(bounded);
     grant.uid = uid.and_then(|uid| uid.parse().ok());
     if let Some(uid) = uid.filter(|_| grant.uid.is_none()) {
-        return (Some(grant), Some(format!("{} is no UID, so only the job's id is read", quoted(uid))));
+        return (Some(grant), Some(format!("{} is no UID", quoted(uid))));
     }
-    grant.account = account.map(bounded);
     grant.array_task = array_task.filter(|task| task.contains('_') && is_a_job_id(task)).map(Into::into);
     let extra = array_task.filter(|_| grant.array_task.is_none()).or(more);
     (Some(grant), extra.map(|word| format!("{} is one word too many", quoted(word))))

@@ -18,6 +18,7 @@ use std::time::{Duration, Instant};
 use gpulore_model::{GpuKey, Process, ProcessKind, ProcessSample, SourceHealth, Vitals};
 use parking_lot::Mutex;
 
+use crate::allocations::Grant;
 use crate::context::Context;
 use crate::driver::Listed;
 use crate::proc_files::Identity;
@@ -111,7 +112,7 @@ struct Tracked {
 
 impl Tracked {
     /// A run or an allocation may become known after its process has.
-    fn take_late_labels(&mut self, context: &Context) {
+    fn take_late_labels(&mut self, context: &Context, gpu: &GpuKey) {
         if let Some(run) = context.runs.around(&self.lineage, self.uid)
             && self.process.run_id.as_ref() != Some(&run.instance)
         {
@@ -119,11 +120,7 @@ impl Tracked {
             process.run = Some(run.name);
             process.run_id = Some(run.instance);
         }
-        if let Some(job) = self.process.slurm_job.as_ref().filter(|_| self.process.slurm_array_task.is_none())
-            && let Some(task) = context.array_tasks.lock().get(job)
-        {
-            Arc::make_mut(&mut self.process).slurm_array_task = Some(task.clone());
-        }
+        Grant::complete_labels(&context.grants.lock(), &mut self.process, &gpu.id, self.uid);
     }
 }
 
@@ -233,7 +230,7 @@ impl Owners {
         if (known.pid, known.incarnation, known.kind, &known.mig_uuid) != (pid, incarnation, kind, &mig_uuid) {
             tracked.process = Arc::new(Process { pid, incarnation, kind, mig_uuid, ..Process::clone(known) });
         }
-        tracked.take_late_labels(context);
+        tracked.take_late_labels(context, &self.gpu);
         ProcessSample { process: tracked.process.clone(), memory_mib, sm_percent }
     }
 }

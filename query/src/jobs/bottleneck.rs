@@ -63,7 +63,7 @@ pub struct Cpu {
     pub mean_cores: Option<Number>,
     pub allowed_cores: Option<Number>,
     pub peak_rss_mib: Option<u64>,
-    /// Of the time that its threads wanted a core, the share in which they had none.
+    /// Of the time that its threads wanted a core, or of its own time if that is longer, the share without one.
     pub waiting_for_cpu_percent: Option<Number>,
     /// The share of its time in which one of its processes waited for a disk.
     pub waiting_for_io_percent: Option<Number>,
@@ -82,8 +82,11 @@ impl Cpu {
                 .map(|sum| Number::derived(sum / 100.0)),
             allowed_cores: trees().rev().find_map(|tree| tree.allowed_cores).map(Number::derived),
             peak_rss_mib: trees().filter_map(|tree| tree.peak_rss_mib).max(),
-            waiting_for_cpu_percent: percent(|tree| tree.cpu_wait_ms, |tree| Some(tree.cpu_wait_ms? + tree.cpu_ms?))
-                .map(Number::derived),
+            waiting_for_cpu_percent: percent(
+                |tree| tree.cpu_wait_ms,
+                |tree| Some((tree.cpu_wait_ms? + tree.cpu_ms?).max(tree.measured_ms)),
+            )
+            .map(Number::derived),
             waiting_for_io_percent: percent(|tree| tree.io_wait_ms, |tree| Some(tree.measured_ms)).map(Number::derived),
         }
     }

@@ -159,6 +159,15 @@ fn an_allocation_is_unused_after_half_an_hour_without_a_process_of_its_own_job()
     let released = only_warning(&one_gpu(held_by(8)).watched(1).allocated(0, 7, 0..HOUR).answer(), "allocated_unused");
     assert_eq!(released["ended_at"], time(HOUR));
 
+    let beside = |slurm_job: Option<&str>, user: &str| {
+        let process =
+            gpulore_model::Process { slurm_job: slurm_job.map(Into::into), user: Some(user.into()), ..of_job(5, 7) };
+        let gpu = one_gpu(move |_| h100(90.0, 500.0, 9000.0).held_by(process.clone(), 9000.0));
+        gpu.watched(1).allocated(0, 7, 0..2 * HOUR).answer()
+    };
+    assert_no_warning(&beside(Some("sEKNKTV3WPV500"), "user1"));
+    assert_no_warning(&beside(None, "user1"));
+    only_warning(&beside(None, "squatter"), "allocated_unused");
     assert_no_warning(&one_gpu(held_by(7)).watched(1).allocated(0, 7, 0..2 * HOUR).answer());
     assert_no_warning(&one_gpu(|_| free()).watched(1).allocated(0, 7, HOUR..HOUR + 29 * MINUTE).answer());
     // A process that could not be looked up may be the job's.

@@ -119,7 +119,7 @@ fn without_processes(case: &Case, tenure: &Tenure) -> Result<Vec<(Window, i64)>,
     if found.total > MOST_PROCESSES {
         return Ok(Vec::new());
     }
-    found.items.retain(|record| tenure.latest.has_process(&record.process) || record.process.is_unidentified());
+    found.items.retain(|record| tenure.latest.may_have_process(&record.process));
     found.items.sort_by_key(|record| record.first_seen);
     let mut stretches = Vec::new();
     let mut reached = tenure.window.start;
