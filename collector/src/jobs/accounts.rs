@@ -23,7 +23,7 @@ const SHORTEST_REST: Duration = Duration::from_millis(900);
 const USUAL_REST: Duration = Duration::from_secs(10);
 const LONGEST_REST: Duration = Duration::from_secs(30);
 /// A tree rests this long for each file that a sample of it reads, and all rest for each process that there is.
-const REST_PER_FILE: Duration = Duration::from_millis(100);
+const REST_PER_FILE: Duration = Duration::from_millis(200);
 const REST_PER_PROCESS: Duration = Duration::from_millis(1);
 /// Processes that come by the thousand are gone by then, and cost nothing.
 const FIRST_SAMPLE_AFTER: Duration = Duration::from_millis(1500);
@@ -185,7 +185,7 @@ impl Watched {
     fn is_due(&self, now: Now, share_of_rest: f32) -> bool {
         let age = now.awake.saturating_sub(self.began);
         let for_its_size = (REST_PER_FILE * self.tree.cost).min(age / 2).min(LONGEST_REST);
-        let rest = (age / 8).clamp(SHORTEST_REST, USUAL_REST).max(for_its_size);
+        let rest = (age / 5).clamp(SHORTEST_REST, USUAL_REST).max(for_its_size);
         let has_rested = match self.sampled {
             _ if self.run.is_some() && self.pids.is_empty() && age < SHORTEST_REST => true,
             Some(sampled) => now.awake >= sampled + rest.mul_f32(share_of_rest),

@@ -29,7 +29,8 @@ const LONGEST_LOAD_RETRY: Duration = Duration::from_secs(8);
 const LEAST_PATIENCE: Duration = Duration::from_secs(4);
 const MOST_PATIENCE: Duration = Duration::from_secs(64);
 const RELEASE_WAIT: Duration = Duration::from_secs(1);
-const XID_POLL: Duration = Duration::from_millis(250);
+/// Each poll asks every GPU. At twice this rate, that took a tenth of the recorder's CPU time.
+const XID_POLL: Duration = Duration::from_millis(500);
 
 pub(crate) fn start(driver: impl Driver, context: Arc<Context>, tracker: Arc<Tracker>, resolver: Arc<Resolver>) {
     let supervisor =
