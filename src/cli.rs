@@ -39,7 +39,8 @@ const TOP_EXAMPLES: &[(&str, &str)] =
 /// What the command line asks for.
 pub enum Invocation {
     Task(Box<Settings>, Task),
-    Run(Box<Settings>, RunArguments),
+    /// With why there are no settings, if a variable is at fault.
+    Run(Result<Box<Settings>, String>, RunArguments),
     Completions(clap_complete::Shell),
 }
 
@@ -235,7 +236,19 @@ pub fn parse() -> Invocation {
     let words = std::env::args_os().collect();
     let words = with_implied_command(words, std::io::stdin().is_terminal(), &command)
         .unwrap_or_else(|why| command.error(ErrorKind::InvalidValue, why).exit());
-    invocation(&command.get_matches_from(words)).unwrap_or_else(|error| error.exit())
+    let parsed = command.try_get_matches_from(&words).and_then(|matches| invocation(&matches));
+    parsed.unwrap_or_else(|error| run_despite_variables(&words, &error).unwrap_or_else(|| error.exit()))
+}
+
+/// A stale variable in a site's profile must not fail every job that is wrapped in `gpulore run`.
+fn run_despite_variables(words: &[std::ffi::OsString], error: &clap::Error) -> Option<Invocation> {
+    let typed_alone = command().mut_subcommands(|task| task.mut_args(|argument| argument.env(None)));
+    let Invocation::Run(_, arguments) = invocation(&typed_alone.try_get_matches_from(words).ok()?).ok()? else {
+        return None;
+    };
+    let cause = error.to_string();
+    let cause = cause.lines().next()?.trim_start_matches("error: ");
+    Some(Invocation::Run(Err(format!("a GPULORE_* variable is wrong: {cause}")), arguments))
 }
 
 fn invocation(matches: &ArgMatches) -> Result<Invocation, clap::Error> {
@@ -248,7 +261,7 @@ fn invocation(matches: &ArgMatches) -> Result<Invocation, clap::Error> {
         && Wrapper::has_subcommand(name)
     {
         let Wrapper::Run(arguments) = Wrapper::from_arg_matches(matches)?;
-        return Ok(Invocation::Run(Box::new(Settings::from_arg_matches(own)?), arguments));
+        return Ok(Invocation::Run(Ok(Box::new(Settings::from_arg_matches(own)?)), arguments));
     }
     let WithoutSettings::Completions { shell } = WithoutSettings::from_arg_matches(matches)?;
     Ok(Invocation::Completions(shell))

@@ -2,6 +2,8 @@
 
 use std::fs;
 use std::io::{Read, Write};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
@@ -16,7 +18,7 @@ use tokio::runtime::Handle;
 
 use crate::place::{Lock, Place, ShortPath, SocketFile};
 use crate::recorder::{Recorder, Role};
-use crate::settings::Settings;
+use crate::settings::{Settings, SourceSettings};
 
 const SYSTEM_SOCKET: &str = "/run/gpulore/gpulore.sock";
 /// How long a store may be held by a process that does not answer: one that is opening it, or using it alone.
@@ -24,6 +26,22 @@ pub const PATIENCE: Duration = Duration::from_secs(30);
 pub const RETRY: Duration = Duration::from_millis(20);
 /// How long a directory must be left alone before it is taken anew, so that a copy or a removal can finish.
 const SETTLING: Duration = Duration::from_secs(2);
+
+/// Tells one listening of an owner from the next, without a request: its socket's inode, and when that was made.
+pub fn listening(settings: &Settings) -> Option<(u64, SystemTime)> {
+    let own = Place::of(&settings.source).ok().map(|place| place.socket);
+    let system = names_nothing(&settings.source).then(|| SYSTEM_SOCKET.into());
+    own.into_iter().chain(system).find_map(|socket| {
+        UnixStream::connect(&ShortPath::to(&socket).path).ok()?;
+        let file = fs::metadata(&socket).ok()?;
+        Some((file.ino(), file.modified().ok()?))
+    })
+}
+
+/// Whether the system service is looked for first.
+pub fn names_nothing(source: &SourceSettings) -> bool {
+    source.socket.is_none() && source.data_dir.is_none() && !source.demo
+}
 
 /// What a command talks to, in this process or another.
 pub trait Backend: Answerer + Controller {}
@@ -67,8 +85,9 @@ impl Remote {
             }
         };
         let join_group = "join the group gpulore (`sudo usermod -aG gpulore $USER`, then log in again)";
-        let names_nothing = source.socket.is_none() && source.data_dir.is_none() && !source.demo;
-        if names_nothing && let Some(system) = on_socket(SYSTEM_SOCKET.as_ref(), join_group)? {
+        if names_nothing(source)
+            && let Some(system) = on_socket(SYSTEM_SOCKET.as_ref(), join_group)?
+        {
             return Ok(Some(system));
         }
         let remedy = if source.socket.is_some() {

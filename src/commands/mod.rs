@@ -24,7 +24,7 @@ use crate::settings::Settings;
 /// Gives the exit status.
 pub fn run(invocation: Invocation) -> anyhow::Result<i32> {
     match invocation {
-        Invocation::Run(settings, arguments) => Ok(run::run(*settings, arguments)),
+        Invocation::Run(settings, arguments) => Ok(run::run(settings, arguments)),
         Invocation::Task(settings, task) => run_task(*settings, task),
         Invocation::Completions(shell) => {
             let mut script = Vec::new();

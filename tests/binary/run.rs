@@ -98,13 +98,45 @@ fn the_command_has_its_streams_and_gives_its_status_whatever_the_driver_or_the_s
 #[test]
 fn a_command_that_cannot_start_or_a_report_that_cannot_be_written_is_told_as_a_shell_would() {
     let node = real_node("");
-    let missing = node.run(&["run", "no-such-program"]);
+    let missing = node.run(&["run", "--report", &node.write("r.json", "{}"), "no-such-program"]);
+    assert_eq!(serde_json::from_slice::<Value>(&fs::read(node.path("r.json")).unwrap()).unwrap()["exit_code"], 127);
     assert!(missing.code == Some(127) && missing.stderr.contains("no-such-program"), "{missing:?}");
     assert_eq!(node.run(&["run", "./kmsg"]).code, Some(126));
     let unwritten = node.run(&["run", "--report", "no/folder", "true"]);
     assert!(unwritten.code == Some(0) && unwritten.stderr.contains("cannot write --report"), "{unwritten:?}");
     let piped = node.run(&["run", "--report", "-", "true"]);
     assert_eq!(serde_json::from_str::<Value>(&piped.stdout).unwrap()["outcome"], "succeeded");
+}
+
+#[test]
+fn a_wrong_variable_costs_only_the_report_and_a_wrong_flag_is_wrong_usage() {
+    let mut node = real_node("");
+    assert_eq!(node.run(&["run", "--retention", "x", "echo", "ran"]).code, Some(2));
+    node.set_env("GPULORE_RETENTION", "x");
+    let outcome = node.run(&["run", "echo", "ran"]);
+    assert!(
+        outcome.code == Some(0) && outcome.stdout == "ran\n" && outcome.stderr.contains("--retention"),
+        "{outcome:?}"
+    );
+    assert_eq!(node.run(&["gpus"]).code, Some(2));
+}
+
+#[test]
+fn a_run_claims_again_after_a_crash_of_the_service_and_records_by_itself_once_that_is_stopped() {
+    let mut node = real_node("");
+    node.serve(&["--flush-interval", "1h"]);
+    let [mut long, mut short] = ["long", "short"].map(|label| Run::start(&node, label, "echo $$; cat; exit 3"));
+    node.drive(&format!("gpu0.compute={}:500 {}:400", long.pid(), short.pid()));
+    eventually_eq(|| job_ids_on_gpus(&node), json!(["run:long", "run:short"]));
+    node.crash();
+    node.serve(&[]);
+    eventually_eq(|| job_ids_on_gpus(&node), json!(["run:long", "run:short"]));
+
+    node.stop();
+    assert_eq!(table(&json!([short.finish()]), &["exit_code", "peak_memory_mib"]), json!([[3, 400]]));
+    eventually_eq(|| node.cli(&["status"])["collecting"].clone(), json!(true));
+    assert_eq!(table(&json!([long.finish()]), &["exit_code", "peak_memory_mib"]), json!([[3, 500]]));
+    assert_eq!(["long", "short"].map(|job| node.cli(&["job", job])["exit_code"].clone()), [3, 3]);
 }
 
 #[test]
@@ -274,6 +306,7 @@ fn a_run_that_fills_its_gpu_and_fails_is_told_so_at_once() {
     for mib in [30_000, 81_000] {
         node.drive(&format!("gpu0.mem_used_mib={mib}; gpu0.compute={command}:{mib}"));
         eventually_eq(|| column(&node.ask("processes")["processes"], "memory_used_mib"), json!([mib]));
+        eventually_eq(|| node.gpus("memory_used_mib"), json!([mib]));
     }
     assert_eq!(run.finish()["outcome"], "likely_gpu_oom");
 }

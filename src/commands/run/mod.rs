@@ -16,7 +16,7 @@ mod report;
 pub mod witness;
 
 use std::ffi::OsString;
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::path::PathBuf;
 
 use clap::{Args, ValueHint};
@@ -48,19 +48,23 @@ pub struct RunArguments {
 }
 
 /// Gives the exit status, unless it ends by the signal that ended the command. No thread may have been started.
-pub fn run(settings: Settings, arguments: RunArguments) -> i32 {
+pub fn run(settings: Result<Box<Settings>, String>, arguments: RunArguments) -> i32 {
     let words: Vec<_> = arguments.command.iter().map(|word| word.to_string_lossy()).collect();
     let claim = claim(arguments.label.as_deref(), &Vec::from_iter(words.iter().map(AsRef::as_ref)));
+    let destination = Destination::new(arguments.report);
     let mut child = match Child::start(&arguments.command) {
         Ok(child) => child,
         Err(error) => {
-            let program = quoted(words.first().map_or("", AsRef::as_ref));
-            _ = writeln!(std::io::stderr(), "gpulore: cannot run {program}: {error}");
-            return if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { NOT_RUNNABLE };
+            let why = format!("cannot run {}: {error}", quoted(words.first().map_or("", AsRef::as_ref)));
+            let code = if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { NOT_RUNNABLE };
+            destination.tell_of_no_start(&why, &claim, code);
+            return code;
         }
     };
-    let recorder = RecorderProcess::start(settings, claim.clone(), &mut child);
-    let destination = Destination::new(arguments.report);
+    let recorder = settings.and_then(|settings| {
+        let started = RecorderProcess::start(*settings, claim.clone(), &mut child);
+        started.map_err(|error| format!("its recorder could not be started: {error}"))
+    });
     if !destination.is_a_descriptor() {
         let_go_of_descriptors(&[libc::STDERR_FILENO]);
     }
@@ -70,7 +74,7 @@ pub fn run(settings: Settings, arguments: RunArguments) -> i32 {
             destination.deliver(recorder.report(&end), &claim, &end);
             recorder.await_exit();
         }
-        Err(error) => destination.deliver(Err(format!("its recorder could not be started: {error}")), &claim, &end),
+        Err(why) => destination.deliver(Err(why), &claim, &end),
     }
     child::end_alike(end.end)
 }

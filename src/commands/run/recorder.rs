@@ -25,13 +25,10 @@ const EXIT_WAIT: Duration = Duration::from_millis(20);
 const SIGNAL_CHECK: Duration = Duration::from_millis(50);
 const IMPATIENT_SIGNALS: [i32; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGQUIT, libc::SIGHUP];
 
-/// A claim is repeated ever more seldom, in case the store's owner has lost it in a crash.
-const FIRST_RENEWAL: Duration = Duration::from_secs(15);
-const LONGEST_RENEWAL: Duration = Duration::from_secs(3600);
-/// How often the recorder looks at the count of OOM kills, and at a command that has lost its parent.
-const TICK: Duration = Duration::from_secs(2);
+/// How often the recorder looks at the store's owner, the count of OOM kills, and a command that has lost its parent.
+const TICK: Duration = Duration::from_secs(1);
 /// A large process takes some seconds to give its memory back, and only then does its parent hear of its death.
-const OOM_TICKS: usize = 4;
+const OOM_TICKS: usize = 8;
 
 /// The recorder as its parent sees it.
 pub(super) struct RecorderProcess {
@@ -99,16 +96,13 @@ fn is_impatient() -> bool {
 
 fn record(settings: Settings, mut claim: RunClaim, command: Pid, socket: UnixStream) {
     let mut oom_kills = vec![count_of_oom_kills(); OOM_TICKS];
-    let connection = Connection::open(settings, &claim).map_err(|error| format!("{error:#}"));
-    let mut pause = FIRST_RENEWAL;
-    let mut next_claim = Instant::now() + pause;
+    let mut connection = Connection::open(settings, &claim).map_err(|error| format!("{error:#}"));
+    // A failure that lasts shows in the report.
+    let mut keep_claim = || _ = connection.as_mut().map(|connection| connection.keep_claim(&claim));
     let mut line = String::new();
     let mut from_parent = BufReader::new(&socket);
     while from_parent.read_line(&mut line).is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
-        if let Some(connection) = connection.as_ref().ok().filter(|_| Instant::now() >= next_claim) {
-            pause = if connection.claim(&claim).is_ok() { LONGEST_RENEWAL.min(pause * 4) } else { FIRST_RENEWAL };
-            next_claim = Instant::now() + pause;
-        }
+        keep_claim();
         oom_kills.remove(0);
         oom_kills.push(count_of_oom_kills());
     }
@@ -118,7 +112,7 @@ fn record(settings: Settings, mut claim: RunClaim, command: Pid, socket: UnixStr
         [JobEnd::Killed { signal: libc::SIGKILL }, JobEnd::Exited { code: 128 + libc::SIGKILL }].contains(&end.end);
     end.host_oom_kill = was_killed && oom_kills[0].is_some_and(|before| count_of_oom_kills() > Some(before));
     claim.end = Some(end);
-    let report = match &connection {
+    let report = match &mut connection {
         Ok(connection) => connection.report(&claim).map_err(|error| format!("{error:#}")),
         Err(why) => Err(why.clone()),
     };
@@ -130,7 +124,7 @@ fn await_orphan(command: Pid) -> RunEnd {
     // A zombie has no program either, and in a container nothing may ever collect it.
     let program = format!("/proc/{command}/exe");
     while !std::fs::read_link(&program).is_err_and(|error| error.kind() == ErrorKind::NotFound) {
-        std::thread::sleep(TICK / 4);
+        std::thread::sleep(TICK / 2);
     }
     RunEnd { at: SystemClock.now(), end: JobEnd::Gone, cpu_ms: None, peak_rss_mib: None, host_oom_kill: false }
 }

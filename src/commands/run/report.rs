@@ -6,8 +6,8 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use gpulore_collector::{RunClaim, RunEnd};
-use gpulore_model::JobEnd;
 use gpulore_model::text::inert;
+use gpulore_model::{JobEnd, Timestamp};
 use gpulore_query::Entry;
 use serde_json::json;
 
@@ -36,9 +36,19 @@ impl Destination {
             let text = question().ok_or("it cannot be shown")?.text(&json).map_err(|error| error.message)?;
             Ok((text, json))
         };
-        let (text, json) = report.and_then(with_text).unwrap_or_else(|why| stand_in(&why, claim, end));
-        let written = self.0.as_ref().map(|file| (file, write(file, &(as_inert_json(&json) + "\n"))));
-        _ = write!(io::stderr(), "\n{text}");
+        let (text, json) = report.and_then(with_text).unwrap_or_else(|why| stand_in(&why, claim, end.end, end.at));
+        self.send(&format!("\n{text}"), &json);
+    }
+
+    /// The file is written all the same, or an earlier run's report would pass for this one's.
+    pub(super) fn tell_of_no_start(&self, why: &str, claim: &RunClaim, code: i32) {
+        let (_, json) = stand_in(why, claim, JobEnd::Exited { code }, claim.started_at);
+        self.send(&format!("gpulore: {why}\n"), &json);
+    }
+
+    fn send(&self, text: &str, json: &str) {
+        let written = self.0.as_ref().map(|file| (file, write(file, &(as_inert_json(json) + "\n"))));
+        _ = write!(io::stderr(), "{text}");
         if let Some((file, Err(error))) = written {
             _ = writeln!(io::stderr(), "gpulore: cannot write --report {}: {error}", inert(&file.to_string_lossy()));
         }
@@ -60,15 +70,15 @@ fn write(file: &Path, json: &str) -> io::Result<()> {
 }
 
 /// Its text and its JSON.
-fn stand_in(why: &str, claim: &RunClaim, end: &RunEnd) -> (String, String) {
-    let (outcome, exit_code) = match end.end {
+fn stand_in(why: &str, claim: &RunClaim, end: JobEnd, ended_at: Timestamp) -> (String, String) {
+    let (outcome, exit_code) = match end {
         JobEnd::Exited { code: 0 } => ("succeeded", Some(0)),
         JobEnd::Exited { code } => ("failed", Some(code)),
         JobEnd::Killed { signal } => ("failed", Some(128 + signal)),
         _ => ("unknown", None),
     };
     let job_id = format!("run:{}", claim.label);
-    let seconds = (end.at - claim.started_at).max(0) as f64 / 1000.0;
+    let seconds = (ended_at - claim.started_at).max(0) as f64 / 1000.0;
     let note = format!("There is no report on its GPUs: {}.", why.trim_end_matches('.'));
     let code = exit_code.filter(|&code| code != 0).map(|code| format!(" with exit code {code}")).unwrap_or_default();
     let text = format!("{job_id}: {outcome}{code} after {seconds:.1}s\nnote: {}\n", inert(&note));
@@ -78,7 +88,7 @@ fn stand_in(why: &str, claim: &RunClaim, end: &RunEnd) -> (String, String) {
         "job_id": job_id,
         "name": claim.program,
         "started_at": claim.started_at,
-        "ended_at": end.at,
+        "ended_at": ended_at,
         "duration_seconds": seconds,
         "outcome": outcome,
         "exit_code": exit_code,
