@@ -328,6 +328,8 @@ def test_both_schemas_charge_each_allocation_the_same(schemas, group_by):
 
 def test_both_schemas_have_the_same_jobs(schemas):
     own, dcgms = (scheduled(answer, schemas.end - 20 * 3600) for answer in schemas.ask("jobs", hours=5, limit=100))
+    # A job that begins as the window ends is taken to have begun half a scrape earlier.
+    dcgms = {job_id: job for job_id, job in dcgms.items() if seconds(job["started_at"]) < schemas.end - INTERVAL}
     assert own.keys() == dcgms.keys() and len(own) > 3
     for job_id, job in own.items():
         same(job, dcgms[job_id], "gpu_indices")
