@@ -49,6 +49,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--days", type=float, default=7)
     parser.add_argument("--rounds", type=int, default=ROUNDS)
+    parser.add_argument("--alone", action="store_true", help="without DuckDB, to see the memory of a longer log")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "week.csv")
@@ -57,11 +58,14 @@ def main() -> None:
         for _ in range(options.rounds):
             with tempfile.TemporaryDirectory() as store:
                 ours.append(measure([BINARY, "import", str(log), "--data-dir", f"{store}/gpulore"]))
+                if options.alone:
+                    print(f"{log.stat().st_size / 1e6:.0f} MB in {ours[0][0]:.1f} s and {ours[0][2]:.0f} MiB")
+                    return
                 theirs.append(measure([sys.executable, "-c", LOAD, f"{store}/duck.db", str(log)]))
         print(f"{log.stat().st_size / 1e6:.0f} MB, the best of {options.rounds}")
     for name, (seconds, cpu, mib) in ("gpulore", min(ours)), ("DuckDB", min(theirs)):
         print(f"{name:8} {seconds:6.2f} s {cpu:6.2f} s of CPU {mib:6.0f} MiB")
-    print(f"ratio    {min(ours)[0] / min(theirs)[0]:6.2f}")
+    print(f"ratio    {min(ours)[0] / min(theirs)[0]:6.2f}   {min(ours)[1] / min(theirs)[1]:6.2f}")
 
 
 if __name__ == "__main__":

@@ -88,7 +88,7 @@ pub fn receive(input: impl Read, store: &Arc<Store>) -> anyhow::Result<ImportRep
         read_frame(&mut input, &mut frame).context("the import broke off, and nothing was stored")?;
         match frame.split_first() {
             None => return Ok(import.publish_with_report()?),
-            Some((&READINGS, bytes)) => import.add(decoder.decode(bytes).context("a frame is damaged")?.clone())?,
+            Some((&READINGS, bytes)) => import.add_borrowed(decoder.decode(bytes).context("a frame is damaged")?)?,
             Some((&ANY_RECORD, bytes)) => {
                 let record = postcard::from_bytes(bytes)?;
                 if let Record::Gpu(key, _) = &record {

@@ -25,12 +25,11 @@ jobs:
       - name: Check that the tag is the version
         if: github.ref_type == 'tag'
         run: ls "dist/gpulore-${GITHUB_REF_NAME#v}-$(uname -m)-linux.tar.gz"
-      - name: Try the wheel on glibc 2.28
+      - name: Record with the wheel on a clone of RHEL 8
         run: |
-          docker run --rm --volume "$PWD/dist:/dist:ro" almalinux:8 sh -ec '
-            dnf --quiet --assumeyes install python3.12-pip
-            python3.12 -m pip install --no-index /dist/*.whl
-            gpulore gpus --demo'
+          docker run --rm --volume "$PWD:/source:ro" almalinux:8 sh -ec '
+            dnf --quiet --assumeyes install gcc python39
+            PYTHON=python3.9 /source/deploy/wheel/check /source/dist/*.whl'
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.runner }}

@@ -251,6 +251,15 @@ impl Moment {
         Ok(lists.into_iter().map(|list| list.ok_or_else(|| "none was recorded at that time".into())).collect())
     }
 
+    /// How much of a sleeping GPU's memory was free when it was last read. `stored` is that GPU in the store.
+    pub fn memory_free_before_sleep(&self, context: &Context, gpu: &Gpu, stored: &Gpu) -> Result<Option<f64>, Error> {
+        let Some(at) = self.state(gpu).last_seen else { return Ok(None) };
+        let metrics = [Metric::MemoryUsed, Metric::MemoryReserved, Metric::MemoryTotal];
+        let reading = context.querier()?.readings_at(&[Subject::Gpu(stored.id)], &metrics, at)?.pop().flatten();
+        Ok(State { status: GpuStatus::Asleep, last_seen: None, detail: None, reading, processes: None }
+            .memory_free_mib())
+    }
+
     pub fn sampled(&self) -> Sampled {
         let sampled_at = self.gpus.iter().filter_map(|gpu| Some(self.state(gpu).reading.as_ref()?.at)).max();
         Sampled { sampled_at, age_seconds: sampled_at.map(|at| Number::seconds((self.at - at).max(0))) }

@@ -46,7 +46,7 @@ pub struct Import {
     origin: Origin,
     /// By the number that each has within this import.
     gpus: Vec<Named>,
-    numbers: HashMap<GpuKey, u32>,
+    numbers: HashMap<GpuKey, u32, foldhash::fast::RandomState>,
     host_number: Option<u32>,
     /// How many records have named a GPU or its absence, which orders them.
     sightings: u64,
@@ -82,7 +82,7 @@ impl Import {
             shared,
             origin: Origin::Import,
             gpus: Vec::new(),
-            numbers: HashMap::new(),
+            numbers: HashMap::default(),
             sightings: 0,
             host_number: None,
             events: Vec::new(),
@@ -104,15 +104,20 @@ impl Import {
         Self { buffer_bytes, ..self }
     }
 
+    /// As [`Self::add`], without copying a GPU's readings.
+    pub fn add_borrowed(&mut self, record: &Record) -> Result<(), StoreError> {
+        let Record::Samples(samples) = record else { return self.add(record.clone()) };
+        bounds::check(record).map_err(refusal)?;
+        let gpu = self.number(&samples.gpu)?;
+        self.add_samples(gpu, samples.at, samples.interval_ms, &samples.values)
+    }
+
     pub fn add(&mut self, record: Record) -> Result<(), StoreError> {
         bounds::check(&record).map_err(refusal)?;
         match record {
             Record::Gpu(key, info) => self.sight(&key, Some(info))?,
             Record::Absent(key) => self.sight(&key, None)?,
-            Record::Samples(samples) => {
-                let gpu = self.number(&samples.gpu)?;
-                self.add_samples(gpu, samples.at, samples.interval_ms, &samples.values)?;
-            }
+            Record::Samples(_) => self.add_borrowed(&record)?,
             Record::Host(samples) => {
                 let host = *self.host_number.get_or_insert_with(|| {
                     self.gpus.push(Named::default());

@@ -24,6 +24,7 @@ fn an_idle_gpu_sleeps_untouched_and_is_recorded_again_when_it_wakes() {
     let (power, mut node) = laptop("Battery", "gpu0.util=0", &[]);
     eventually_eq(|| node.gpus("status"), json!(["asleep"]));
     eventually_eq(|| node.calls().pop().unwrap().0, "nvmlShutdown".to_owned());
+    assert_eq!((&node.ask("processes")["complete"], &node.ask("free")["enough"]), (&json!(false), &json!(false)));
     node.write(&format!("{power}/runtime_status"), "suspended\n");
     eventually_eq(|| node.source("sleep")["detail"].take(), json!("the GPUs are suspended"));
     let calls = node.calls().len();
@@ -34,7 +35,9 @@ fn an_idle_gpu_sleeps_untouched_and_is_recorded_again_when_it_wakes() {
 
     assert_eq!((node.get("/readyz").0, &node.ask("gpus")["complete"]), (200, &json!(true)));
     assert_eq!(node.run(&["health"]).code, Some(0));
-    assert_eq!(node.ask("free")["enough"], true);
+    assert_eq!(["free", "free?memory_mib=1000"].map(|question| node.ask(question)["enough"] == true), [true; 2]);
+    assert_eq!(["processes", "peak?window=1s"].map(|question| node.ask(question)["complete"] == true), [true; 2]);
+    assert_eq!(node.ask("events")["events"], json!([]));
     assert_eq!(node.ask("diagnose")["findings"], json!([]));
     assert!(node.get("/metrics").1.lines().any(|line| line.starts_with("gpulore_gpu_up") && line.ends_with(" 1")));
     assert_eq!(node.calls().len(), calls);

@@ -126,12 +126,16 @@ impl GpuState {
         records
     }
 
+    pub(super) fn has_a_holder(&self) -> bool {
+        self.processes.iter().flatten().flat_map(|listed| &listed.list.processes).any(|row| row.process.is_holder())
+    }
+
     /// Whether it does no work, and no program holds it for any.
     pub(super) fn is_idle(&self) -> bool {
         const DISPLAY_SERVERS_MIB: i64 = 100;
         let value = |metric| self.values.get(&metric).and_then(|latest| latest.value.ok());
         let is_unheld = match &self.processes {
-            Some(Ok(Processes { list, lacks: None })) => !list.processes.iter().any(|row| row.process.is_holder()),
+            Some(Ok(Processes { lacks: None, .. })) => !self.has_a_holder(),
             _ => value(Metric::MemoryUsed).is_some_and(|mib| mib < DISPLAY_SERVERS_MIB),
         };
         let is_coding =

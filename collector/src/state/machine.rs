@@ -236,6 +236,9 @@ impl Machine {
         let interval = Duration::from_millis(self.settings.interval_ms as u64);
         let keys: Vec<GpuKey> = self.present().map(|(key, _)| key.clone()).collect();
         let now = self.now.wall;
+        if self.present().any(|(_, gpu)| gpu.has_a_holder()) {
+            self.sleep.see_a_job();
+        }
         match self.sleep.see(powers, are_idle, self.uptime.running, interval) {
             Some(Step::LetGo) => {
                 self.epoch.0 += 1;
@@ -258,8 +261,8 @@ impl Machine {
             None => {}
         }
         match self.sleep.is_resting() {
-            true if powers.contains(&Power::Awake) => "the GPUs are left alone, and have yet to suspend",
-            true => "the GPUs are suspended",
+            true if self.sleep.have_all_suspended() => "the GPUs are suspended",
+            true => "the GPUs are left alone, and have yet to suspend",
             false if powers.contains(&Power::AlwaysOn) => "a GPU here may not suspend, so all are read without a break",
             false => "the GPUs are left alone once they are idle",
         }

@@ -44,6 +44,16 @@ impl Sleep {
         self.rest.is_some()
     }
 
+    /// Until then, a job may have started unseen.
+    pub(super) fn have_all_suspended(&self) -> bool {
+        self.rest.as_ref().is_some_and(|(_, have_suspended)| !have_suspended.contains(&false))
+    }
+
+    /// A job is reason enough for a GPU to have stayed awake, so the tries so far say nothing of the next.
+    pub(super) fn see_a_job(&mut self) {
+        self.vain_tries = 0;
+    }
+
     /// For when something else ends the rest, such as a pause.
     pub(super) fn interrupt(&mut self) {
         self.rest = None;
@@ -101,6 +111,15 @@ mod tests {
         let vain = || Step::GiveUp(TIME_TO_SUSPEND);
         let steps = run(500, |_| (vec![Suspended, Awake], true));
         assert_eq!(steps, [(10, Step::LetGo), (40, vain()), (101, Step::LetGo), (131, vain()), (492, Step::LetGo)]);
+    }
+
+    #[test]
+    fn a_try_that_a_job_has_spoilt_does_not_put_off_the_next() {
+        let mut sleep = Sleep { vain_tries: 3, ..Sleep::default() };
+        sleep.see_a_job();
+        let steps =
+            [0, 10].map(|second| sleep.see(&[Awake], true, Duration::from_secs(second), Duration::from_secs(1)));
+        assert_eq!(steps, [None, Some(Step::LetGo)]);
     }
 
     #[test]

@@ -46,6 +46,9 @@ fn add(snapshot: &mut Snapshot, machine: &Machine, gpu: &GpuState) {
         (GpuStatus::Missing, _) => {
             Some((Absence::Failed, "the driver no longer lists it; `gpulore forget UUID` retires a removed GPU".into()))
         }
+        (GpuStatus::Asleep, _) if !machine.sleep.have_all_suspended() => {
+            Some((Absence::Pending, "it is left alone to sleep, but has yet to suspend".into()))
+        }
         (GpuStatus::Asleep, _) => Some((Absence::Pending, "it is asleep, and reading it would wake it".into())),
         _ if unanswered.is_some() => Some((Absence::Failed, "a driver call for it has not returned".into())),
         _ => Some((Absence::Pending, pause(machine).unwrap_or("gpulore has only just gone on recording".into()))),
@@ -59,7 +62,10 @@ fn add(snapshot: &mut Snapshot, machine: &Machine, gpu: &GpuState) {
         snapshot.notes.push(format!("On {}, {lacks}.", gpu.label()));
     }
     let rows = listed.map(|listed| &listed.list.processes);
-    let no_list = trouble.clone().or(rows.err().map(|fault| (fault.absence(), fault.to_string())));
+    // Any program at work on it would have kept it awake.
+    let is_suspended = status == GpuStatus::Asleep && machine.sleep.have_all_suspended();
+    let no_list =
+        trouble.clone().filter(|_| !is_suspended).or(rows.err().map(|fault| (fault.absence(), fault.to_string())));
     let live = |info: &GpuInfo, reading: &dyn Fn() -> Reading, processes: Vec<ProcessSample>| LiveGpu {
         host: machine.settings.host_name.clone(),
         info: info.clone(),

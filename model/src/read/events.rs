@@ -55,7 +55,7 @@ pub struct EventQuery {
     /// Events of the whole machine come too, if one of these is its own.
     pub gpus: Vec<GpuId>,
     pub window: Window,
-    /// Empty for every kind that is not about a process.
+    /// Empty for every kind but the many about processes and sleep.
     pub kinds: Vec<EventKind>,
     pub min_severity: Severity,
     pub limit: usize,
@@ -63,7 +63,8 @@ pub struct EventQuery {
 
 impl EventQuery {
     pub fn wants(&self, kind: EventKind, severity: Severity) -> bool {
-        let listed = if self.kinds.is_empty() { !kind.is_about_a_process() } else { self.kinds.contains(&kind) };
+        let is_routine = kind.is_about_a_process() || kind == EventKind::Sleep;
+        let listed = if self.kinds.is_empty() { !is_routine } else { self.kinds.contains(&kind) };
         listed && severity >= self.min_severity
     }
 }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use gpulore_model::exported::{self, Amount, Instrument, key};
 use gpulore_model::time::{HOUR_MS, MINUTE_MS};
 use gpulore_model::{
-    Detail, GpuId, GpuInfo, GpuStatus, Grouping, Metric, MetricKind, Querier, ReadError, SeriesRef, Step, Steps,
-    Timestamp, Usage, UsageKey, Window,
+    Detail, EventKind, EventQuery, Gpu, GpuId, GpuInfo, GpuStatus, Grouping, Metric, MetricKind, Querier, ReadError,
+    SeriesRef, Severity, Step, Steps, Timestamp, Usage, UsageKey, Window,
 };
 
 use super::device::{Device, physical};
@@ -91,6 +91,7 @@ pub fn add_stored_gpus(
         let [first_seen, last_seen] =
             [exported::FIRST, exported::LAST].map(|edge| seen.clone().with(key::EDGE, edge).series(exported::GPU_SEEN));
         let observed_time = attributes.clone().with(key::STATE, exported::OBSERVED).series(exported::STEP_GPU_TIME);
+        let sleeps = if observed_ms.contains(&None) { sleeps(reader, gpu, steps)? } else { Vec::new() };
         let mut statuses = Vec::new();
         for (index, observed_ms) in observed_ms.iter().enumerate() {
             let at = steps.span(index).end;
@@ -98,6 +99,7 @@ pub fn add_stored_gpus(
             let ended = gpu.recorded.map_or(Timestamp::EPOCH, |span| span.end);
             let status = match observed_ms {
                 Some(_) => GpuStatus::Ok,
+                None if sleeps.iter().any(|sleep| sleep.intersect(steps.span(index)).is_some()) => GpuStatus::Asleep,
                 None if !expected || (at <= presence.watching_since && !any_observed(index)) => continue,
                 None => ((presence.status_now)(&gpu.info).filter(|&now| now != GpuStatus::Ok && ended <= at))
                     .unwrap_or(GpuStatus::Unobserved),
@@ -112,6 +114,21 @@ pub fn add_stored_gpus(
     }
     add_usage(points, reader, devices, steps, any_observed)?;
     Ok(reported)
+}
+
+/// When the GPU slept during `steps`.
+fn sleeps(reader: &dyn Querier, gpu: &Gpu, steps: Steps) -> Result<Vec<Window>, ReadError> {
+    const MOST_SLEEPS: usize = 10_000;
+    let window = Window::new(steps.span(0).start, steps.span(steps.count() - 1).end);
+    let query = EventQuery {
+        gpus: vec![gpu.id],
+        window,
+        kinds: vec![EventKind::Sleep],
+        min_severity: Severity::Info,
+        limit: MOST_SLEEPS,
+    };
+    let events = reader.events(&query)?.items.into_iter().map(|record| record.event);
+    Ok(events.map(|sleep| Window::new(sleep.at, sleep.ended_at.unwrap_or(window.end).max(sleep.at))).collect())
 }
 
 /// Returns how long the GPU was observed in each step.

@@ -64,6 +64,17 @@ fn a_stale_gpu_has_no_metrics_and_is_reported_down() {
 }
 
 #[test]
+fn a_sleep_that_is_sent_after_its_end_is_not_reported_down() {
+    let node = Node::with_backlog(28);
+    let sleep = Event::new(node.clock.now(), EventKind::Sleep, Severity::Info, "asleep");
+    node.clock.advance(45_000);
+    node.event(Event { ended_at: Some(node.clock.now()), ..sleep });
+    node.run(17, 50);
+    let up = points(&export(&node), "gpulore.gpu.up", &[]);
+    assert_eq!(up[..5], [15.0, 30.0, 45.0, 60.0, 75.0].map(|at| (at, 1.0)));
+}
+
+#[test]
 fn the_time_in_which_the_recorder_was_off_has_no_points() {
     let node = Node::with_backlog(28);
     node.clock.advance(86_400_000);

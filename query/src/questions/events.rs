@@ -29,7 +29,7 @@ pub(crate) struct Events;
 pub(crate) struct Arguments {
     #[serde(flatten)]
     scope: Scope,
-    /// Default: all but `process_started` and `process_exited`.
+    /// Default: all but `process_started`, `process_exited` and `sleep`.
     kinds: Option<Vec<EventKind>>,
     /// Leaves out what is less severe. Default: `info`.
     min_severity: Option<Severity>,

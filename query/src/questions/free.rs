@@ -239,22 +239,26 @@ fn candidates<'a>(context: &Context, moment: &'a Moment, inventory: &'a [Gpu]) -
         let is_empty = why_no_processes.is_some()
             && state.value(Metric::MemoryUsed).is_some_and(|mib| mib <= UNSEEN_HOLDER_MIB)
             && state.value(Metric::GpuUtilization) < Some(BUSY_PERCENT);
-        // Any program that held it would keep it awake.
-        let is_asleep = state.status == GpuStatus::Asleep;
+        let stored = stored.get(&(&gpu.host, &gpu.info.uuid)).copied();
+        let mut free_mib = state.memory_free_mib();
+        if let Some(stored) = stored.filter(|_| state.status == GpuStatus::Asleep && list.is_ok()) {
+            context.note("A sleeping GPU's free memory is that of its last reading.");
+            free_mib = moment.memory_free_before_sleep(context, gpu, stored)?;
+        }
         let is_observed = state.status.is_well() && !gpu.imported;
         let unobserved = (!is_observed).then(|| format!("it is {}", word(state.status)));
-        Candidate {
+        Ok(Candidate {
             gpu,
-            stored: stored.get(&(&gpu.host, &gpu.info.uuid)).copied(),
-            holders: (holders > 0 || (list.is_ok() && is_whole) || is_empty || is_asleep).then_some(holders),
+            stored,
+            holders: (holders > 0 || (list.is_ok() && is_whole) || is_empty).then_some(holders),
             processes: own.count(),
             used_mib: state.value(Metric::MemoryUsed),
-            free_mib: state.memory_free_mib(),
+            free_mib,
             idle_since: None,
             objection: unobserved.or(taken),
-        }
+        })
     });
-    Ok(all.collect())
+    all.collect()
 }
 
 fn object_to_the_unhealthy(context: &Context, candidates: &mut [Candidate], inventory: &[Gpu]) -> Result<(), Error> {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use gpulore_model::exported::word;
 use gpulore_model::time::MINUTE_MS;
-use gpulore_model::{Gpu, GpuStatus, Metric, Process, ProcessState, Vitals};
+use gpulore_model::{Gpu, Metric, Process, ProcessState, Vitals};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -85,7 +85,7 @@ impl Question for Processes {
                         });
                     }
                 }
-                Err(why) if moment.state(gpu).status == GpuStatus::Ok => unread.entry(why).or_default().push(gpu),
+                Err(why) if moment.state(gpu).status.is_well() => unread.entry(why).or_default().push(gpu),
                 // The note on the GPU itself says why.
                 Err(_) => {}
             }
