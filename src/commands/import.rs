@@ -1,5 +1,6 @@
 //! `gpulore import`. This process reads and checks the files, in its own zone; the store's owner gets only records.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, IsTerminal, Read};
 use std::path::Path;
@@ -7,6 +8,7 @@ use std::path::Path;
 use anyhow::Context;
 use gpulore_api::Operation;
 use gpulore_import::{LogImport, LogOptions, LogReport};
+use gpulore_model::{Access, Record};
 use gpulore_query::{Arguments, Call, Transport};
 use gpulore_store::ImportReport;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -28,7 +30,7 @@ pub fn run(settings: &Settings, arguments: ImportArguments, as_json: bool) -> an
         log.read(&path.to_string_lossy(), progress(bytes, "reading")?.wrap_read(input))?;
     }
     let connection = connect(settings, Role::Change)?;
-    let (report, samples) = store(&connection, log)?;
+    let (report, samples) = store(&connection, log, settings.access.policy().access)?;
     if as_json {
         return print(&(as_inert_json(&import_report::json(&report, samples)?) + "\n"));
     }
@@ -62,12 +64,33 @@ fn progress(bytes: Option<u64>, doing: &'static str) -> anyhow::Result<ProgressB
         .with_finish(ProgressFinish::AndClear))
 }
 
-fn store(connection: &Connection, log: LogImport) -> anyhow::Result<(LogReport, u64)> {
+/// Says of each record whether `access` lets it be stored. A GPU's own record comes before its others.
+fn filter(access: &Access) -> impl FnMut(&Record) -> bool {
+    let mut hidden = HashSet::new();
+    move |record| match record {
+        Record::Gpu(key, info) if access.gpus.as_ref().is_some_and(|gpus| !gpus.allows(info.index, info)) => {
+            hidden.insert(key.clone());
+            false
+        }
+        Record::Samples(samples) => !hidden.contains(&samples.gpu),
+        Record::Processes(list) => !access.hide_processes && !hidden.contains(&list.gpu),
+        _ => true,
+    }
+}
+
+fn store(connection: &Connection, log: LogImport, access: Access) -> anyhow::Result<(LogReport, u64)> {
     let (records, pipe) = io::pipe()?;
     let mut reply = Vec::new();
     let sending = std::thread::spawn(move || {
         let mut sender = Sender::new(pipe)?;
-        let report = log.finish_borrowed(&mut |record| sender.send(record))?;
+        let mut is_allowed = filter(&access);
+        let mut has_left_out = false;
+        let mut report = log.finish_borrowed(&mut |record| {
+            let is_kept = is_allowed(record);
+            has_left_out |= !is_kept;
+            if is_kept { sender.send(record) } else { Ok(()) }
+        })?;
+        report.notes.extend(has_left_out.then(|| "What --gpus or --no-processes hides was not stored.".to_owned()));
         sender.finish()?;
         anyhow::Ok(report)
     });

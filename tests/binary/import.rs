@@ -52,6 +52,18 @@ fn overlapping_files_in_any_order_and_standard_input_make_one_series() {
 }
 
 #[test]
+fn hidden_gpus_and_processes_are_not_stored() {
+    let node = Node::new("");
+    let row = |index| format!("[{index}] Tesla T4 | 50'C, 9 % | 900 / 15360 MB | ann:python/77(900M)\n");
+    let path = node.write("gpustat.log", format!("lab  Sun Mar  1 10:00:00 2026  550.54\n{}{}", row(0), row(1)));
+    assert!(
+        node.cli(&["import", &path, "--gpus", "1", "--no-processes"])["notes"].to_string().contains("was not stored")
+    );
+    assert_eq!(column(&node.cli(&["stats", "--window", "all"])["gpus"], "index"), json!([1]));
+    assert_eq!(node.cli(&["process-history", "--window", "all"])["processes"], json!([]));
+}
+
+#[test]
 fn a_refused_import_stores_nothing_and_names_the_remedy() {
     let node = Node::new("");
     let good = node.write("good.csv", log(0..9));

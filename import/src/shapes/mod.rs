@@ -37,7 +37,8 @@ pub fn read(text: &mut Text, intake: &mut Intake) -> Result<(), LogError> {
         text.grow_head(MAX_HEAD_BYTES)?;
         counts = count(text);
     }
-    let Some((best, _)) = counts.iter().enumerate().filter(|(_, rows)| **rows > 0).max_by_key(|(_, rows)| **rows)
+    // A dmon log that was saved with tabs is a CSV too, and just as long. The first of equals wins.
+    let Some((best, _)) = counts.iter().enumerate().rev().filter(|(_, rows)| **rows > 0).max_by_key(|(_, rows)| **rows)
     else {
         // It may be a header without rows, or rows without a header.
         return match unread::by_content(text) {
@@ -45,7 +46,11 @@ pub fn read(text: &mut Text, intake: &mut Intake) -> Result<(), LogError> {
             None => SHAPES[SHAPES.len() - 1].read(text, intake),
         };
     };
-    for (_, other) in SHAPES.iter().enumerate().filter(|(position, _)| *position != best && counts[*position] > 0) {
+    let is_the_same_rows =
+        |position: usize| position == best || position == SHAPES.len() - 1 && counts[position] == counts[best];
+    for (_, other) in
+        SHAPES.iter().enumerate().filter(|(position, _)| !is_the_same_rows(*position) && counts[*position] > 0)
+    {
         let note =
             format!("{} also holds {}, which is left out; put that in a file of its own.", intake.name, other.name());
         intake.note(note);

@@ -120,7 +120,7 @@ struct Row<'a> {
 }
 
 fn words(text: &str) -> impl Iterator<Item = &str> {
-    text.split([' ', '\t', ',']).filter(|word| !word.is_empty())
+    text.split([' ', '\t', ',', ';']).filter(|word| !word.is_empty())
 }
 
 impl Header {

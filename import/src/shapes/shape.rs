@@ -67,7 +67,9 @@ pub fn survey_dates(dates: impl Iterator<Item = Stamp>, intake: &mut Intake) -> 
 
 /// The number in a word such as `350W`. `None` for `N/A`, `ERR!` and the like.
 pub fn amount(word: &str, unit: &str) -> Option<f64> {
-    let number = word.trim().strip_suffix(unit)?.trim_end();
+    let word = word.trim();
+    let (number, own_unit) = word.split_at_checked(word.len().checked_sub(unit.len())?)?;
+    let number = Some(number.trim_end()).filter(|_| own_unit.eq_ignore_ascii_case(unit))?;
     number.parse().ok().filter(|_| number.ends_with(|c: char| c.is_ascii_digit()))
 }
 

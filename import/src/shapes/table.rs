@@ -46,11 +46,21 @@ impl Shape for Table {
         for (name, metric) in COLUMNS {
             intake.column(name, metric.name(), Some(metric.info().unit));
         }
-        let dates = text.head().filter_map(|line| stamp::of_line(line.text));
+        let dates = text.head().filter_map(|line| date(line.text));
         let mut reader = Reader { has_dates: survey_dates(dates, intake) > 0, ..Reader::default() };
         each_line(text, intake, |line, intake| reader.take(line, intake))?;
         reader.end_block(intake)
     }
+}
+
+/// `srun --label` puts the task's number before each line.
+fn date(line: &str) -> Option<Stamp> {
+    let unlabelled = line.split_once(": ").filter(|(task, _)| task.trim().parse::<u32>().is_ok());
+    stamp::of_line(unlabelled.map_or(line, |(_, rest)| rest))
+}
+
+fn begins_with(text: &str, start: &str) -> bool {
+    text.get(..start.len()).is_some_and(|own| own.eq_ignore_ascii_case(start))
 }
 
 /// What lies between a line's first and last bar.
@@ -106,7 +116,7 @@ fn readings(cells: &[&str]) -> Option<[(Metric, Option<f64>); 8]> {
     Some([
         (Metric::FanSpeed, with("%")),
         (Metric::Temperature, with("C")),
-        (Metric::PerformanceState, words.iter().find_map(|word| amount(word.strip_prefix('P')?, ""))),
+        (Metric::PerformanceState, words.iter().find_map(|word| amount(word.strip_prefix(['P', 'p'])?, ""))),
         (Metric::PowerDraw, with("W")),
         (Metric::PowerLimit, amount(limit, "W")),
         (Metric::MemoryUsed, mib(used)),
@@ -118,7 +128,8 @@ fn readings(cells: &[&str]) -> Option<[(Metric, Option<f64>); 8]> {
 /// `0   N/A  N/A    4242    C   python    7996MiB`, where drivers before 450 have no instance ids.
 fn process(text: &str) -> Option<(u32, ProcessRow)> {
     let words: Vec<&str> = text.split_ascii_whitespace().collect();
-    let is_type = |word: &&str| word.split('+').all(|letter| matches!(letter, "C" | "G" | "M" | "O"));
+    let is_type =
+        |word: &&str| word.split('+').all(|letter| matches!(letter, "C" | "G" | "M" | "O" | "c" | "g" | "m" | "o"));
     let kind = words.iter().take(5).position(is_type).filter(|position| matches!(position, 2 | 4))?;
     let (memory, name) = words[kind + 1..].split_last()?;
     let name = name.join(" ");
@@ -126,7 +137,7 @@ fn process(text: &str) -> Option<(u32, ProcessRow)> {
     let row = ProcessRow {
         pid: words[kind - 1].parse().ok()?,
         name: (!matches!(name.as_str(), "" | "N/A" | "Insufficient Permissions")).then(|| program_name(&name)),
-        is_graphics: words[kind] == "G",
+        is_graphics: words[kind].eq_ignore_ascii_case("G"),
         memory_mib,
         ..ProcessRow::default()
     };
@@ -166,20 +177,20 @@ impl Reader {
             [] if line.text.starts_with('|') && self.section == Section::Processes => {
                 self.section = Section::MigDevices
             }
-            [] => self.next_date = stamp::of_line(line.text).or(self.next_date),
-            [banner, ..] if banner.starts_with("NVIDIA-SMI") => {
+            [] => self.next_date = date(line.text).or(self.next_date),
+            [banner, ..] if begins_with(banner, "NVIDIA-SMI") => {
                 self.end_block(intake)?;
                 self.date = self.next_date.take();
                 let version = banner.split_once("Driver Version:").or(banner.split_once("KMD Version:"));
                 self.driver = version.and_then(|(_, rest)| rest.split_ascii_whitespace().next()).map(bounded);
             }
-            [title] if title.starts_with("MIG devices") => {
+            [title] if begins_with(title, "MIG devices") => {
                 self.section = Section::MigDevices;
                 let note =
                     "A table names no MIG instance by its UUID, so memory and processes are stored for the whole GPU.";
                 intake.note(note.into());
             }
-            [text] if text.starts_with("Processes:") || text.contains("Process name") => {
+            [text] if begins_with(text, "Processes:") || text.contains("Process name") => {
                 self.section = Section::Processes
             }
             [text] if self.section == Section::Processes => self.take_process(text),

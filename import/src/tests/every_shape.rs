@@ -163,6 +163,17 @@ fn every_shape_reads_the_same_when_it_is_saved_again_or_compressed() {
 }
 
 #[test]
+fn tables_and_dmon_read_the_same_in_another_case_behind_a_label_or_with_tabs() {
+    let [table, dmon] = [table as Writer, dmon].map(|write| written(write, &random_rounds(4)));
+    let labelled = table.lines().map(|line| format!("0: {line}\n")).collect();
+    let with_tabs = dmon.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join("\t") + "\n").collect();
+    for (clean, saved) in [(&table, table.to_lowercase()), (&table, labelled), (&dmon, with_tabs)] {
+        let (clean, saved) = (import(clean), import(&saved));
+        assert!(saved.samples().eq(clean.samples()) && saved.report.notes == clean.report.notes, "{:?}", saved.report);
+    }
+}
+
+#[test]
 fn no_damage_to_any_shape_causes_a_panic() {
     let mut random = fastrand::Rng::with_seed(5);
     for (_, write) in WRITERS {

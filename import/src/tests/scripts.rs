@@ -266,11 +266,41 @@ fn without_a_header_the_units_and_values_tell_the_columns() {
     assert_eq!(apps.lists("GPU-a")[0].processes[0].process.name.as_deref(), Some("python"));
 }
 
+/// A log without a header, with nvidia-smi's time before each of these rows.
+fn unheaded(rows: &[&str]) -> String {
+    (0..).zip(rows).map(|(second, cells)| format!("{}, {cells}\n", stamp(second * 1000))).collect()
+}
+
+#[test]
+fn free_memory_is_not_taken_for_the_total() {
+    let log = import(&unheaded(&["0 %, 2 MiB, 20146 MiB", "0 %, 2 MiB, 20146 MiB", "50 %, 1949 MiB, 18199 MiB"]));
+    assert_eq!(log.values("0", Metric::MemoryUsed), [2, 2, 1949]);
+    assert!(log.values("0", Metric::MemoryTotal).is_empty());
+    assert!(refusal(&unheaded(&["95 %, 5000 MiB, 76000 MiB"; 3])).contains("utilization.gpu,?,?"));
+}
+
+#[test]
+fn without_units_a_cards_size_and_the_values_tell_the_columns() {
+    let rows = ["Tesla T4, 88, 43, 15360, 4100, 11000, 65.70", "Tesla T4, 0, 0, 15360, 15000, 100, 10.00"];
+    let log = import(&unheaded(&rows));
+    let metrics = [Metric::GpuUtilization, Metric::MemoryUsed, Metric::MemoryTotal, Metric::PowerDraw];
+    assert_eq!(metrics.map(|metric| log.values("0", metric)[0]), [88, 11_000, 15_360, 65_700]);
+    assert!(refusal(&unheaded(&rows[..1])).contains("gpu_name,?,?,memory.total"));
+}
+
+#[test]
+fn a_cut_number_and_a_minus_one_are_no_readings() {
+    let cut = import(csv("memory.used", 3, |n| (n * 1000, "20000".into())).strip_suffix("000\n").unwrap());
+    assert_eq!((cut.values("0", Metric::MemoryUsed), cut.report.skipped_rows), (vec![20_000; 2], 1));
+    assert!(one_row("util,temp_c", "5,-1").values("0", Metric::Temperature).is_empty());
+}
+
 #[test]
 fn units_that_fit_several_readings_are_asked_about() {
     let with =
         |header: &str, cells: &str| refusal(&format!("{header}{}, {cells}\n{}, {cells}\n", stamp(0), stamp(1000)));
     assert!(with("", "30 %, 0 %, 5 MiB").contains("--columns timestamp,?,?,memory.used"));
     assert!(with("", "4000 MiB, 4100 MiB, 90 %, 2 %, 0 %").contains("?,?,?"));
+    assert!(refusal(&unheaded(&["0 %, 0 %", "35 %, 38 %", "36 %, 20 %"])).contains("timestamp,?,?"));
     assert!(with("Zeit, Prozessor\n", "0 %").contains("--columns"));
 }

@@ -157,6 +157,10 @@ impl Notation {
                 false => Err(Unreadable),
             };
         };
+        // A script's way of saying that it has no reading.
+        if number == -1.0 {
+            return Ok(None);
+        }
         let scale = match &self.usual {
             _ if unit.is_empty() => self.bare,
             Some((usual, scale)) if usual == unit => *scale,

@@ -48,8 +48,9 @@ impl Unheaded {
         widths.sort_unstable();
         let width = *widths.get(widths.len() / 2)?;
         let rows: Vec<_> = self.rows.iter().filter(|row| row.len() == width).collect();
-        let columns: Vec<_> = (0..width).map(|position| Column::new(position, &rows)).collect();
-        let is_nvidia_smis = columns.iter().any(|column| has_nvidia_smis_unit(column.first));
+        let mut columns: Vec<_> = (0..width).map(|position| Column::new(position, &rows)).collect();
+        let is_nvidia_smis =
+            columns.iter().any(|column| has_nvidia_smis_unit(column.first)) || supply_units(&mut columns);
         let mut guess = Guess { names: columns.iter().map(Column::name_by_form).collect(), is_nvidia_smis };
         let with_unit = |unit| columns.iter().filter(|column| column.unit == Some(unit)).collect::<Vec<_>>();
         if !is_nvidia_smis {
@@ -68,9 +69,45 @@ impl Unheaded {
             guess.name_sizes(&with_unit("MiB"), shares.first().copied());
             guess.name_powers(&with_unit("W"));
             guess.name_others(&with_unit(""), &with_unit("MHz"));
+            guess.leave_open(&with_unit(OPEN));
         }
         Some(guess)
     }
+}
+
+/// For a log under `nounits`. `false`, and no change, unless a column holds the size of a card's memory.
+fn supply_units(columns: &mut [Column]) -> bool {
+    let is_total = |column: &&Column| column.unit == Some("") && column.distinct() == 1 && column.is_a_cards_size();
+    let Some(total) = columns.iter().find(is_total) else { return false };
+    let (place, total_mib) = (total.position, total.highest());
+    // Used and free memory are queried next to the total, and add up to about that.
+    let beside = |a: usize, b: usize| {
+        let sum = columns.get(a)?.mean() + columns.get(b)?.mean();
+        (0.9 * total_mib..=total_mib).contains(&sum).then_some(vec![a, b])
+    };
+    let (before, two_before) = (place.wrapping_sub(1), place.wrapping_sub(2));
+    let parts =
+        beside(place + 1, place + 2).or_else(|| beside(two_before, before)).or_else(|| beside(before, place + 1));
+    let is_large = |at: &usize| {
+        columns.get(*at).is_some_and(|it| it.unit == Some("") && it.highest() > 110.0 && !it.first.contains('.'))
+    };
+    let parts = parts.unwrap_or_else(|| [before, place + 1].into_iter().filter(is_large).collect());
+    let name = columns.iter().position(|column| column.name_by_form() == Some("gpu_name"));
+    for column in columns.iter_mut().filter(|column| column.unit == Some("")) {
+        let has_two_decimals = column.first.split_once('.').is_some_and(|(_, decimals)| decimals.len() == 2);
+        let is_surely_an_index = column.is_index()
+            && (column.distinct() > 1 && column.lowest() == 0.0 && column.highest() + 1.0 == column.distinct() as f64
+                || Some(column.position) < name);
+        column.unit = Some(match (column.lowest(), column.highest()) {
+            _ if column.position == place || parts.contains(&column.position) => "MiB",
+            _ if has_two_decimals => "W",
+            _ if is_surely_an_index => "",
+            // No GPU is that cold, and no index that high.
+            (..15.0, 17.0..=100.0) => "%",
+            _ => OPEN,
+        });
+    }
+    true
 }
 
 pub fn has_nvidia_smis_unit(cell: &str) -> bool {
@@ -138,6 +175,33 @@ impl<'a> Column<'a> {
             && self.values.iter().zip(&other.values).all(is_kept)
     }
 
+    /// Cards have whole GiB, or for the driver's sake one of a few sizes just under that.
+    fn is_a_cards_size(&self) -> bool {
+        const ODD_MIB: [u32; 14] = [
+            8188, 11_019, 11_178, 12_282, 15_109, 16_160, 16_376, 23_028, 24_564, 32_510, 46_068, 49_140, 81_559,
+            143_771,
+        ];
+        let mib = self.highest() as u32;
+        (2048..400_000).contains(&mib) && mib.is_multiple_of(1024) || ODD_MIB.contains(&mib)
+    }
+
+    /// Whether it ever falls by just what `other` rises by, as free memory does against used memory.
+    fn mirrors(&self, other: &Self) -> bool {
+        let mut steps = self.values.windows(2).zip(other.values.windows(2));
+        steps.any(|(own, theirs)| own[0] != own[1] && (own[1] - own[0] + theirs[1] - theirs[0]).abs() <= 1.0)
+    }
+
+    /// The largest change between two rows in which it is not 0.
+    fn largest_step(&self) -> f64 {
+        let steps = self.values.windows(2).filter(|pair| pair[0] > 0.0 && pair[1] > 0.0);
+        steps.map(|pair| (pair[0] - pair[1]).abs()).fold(0.0, f64::max)
+    }
+
+    /// Whether it is a fan that may also stand still, to judge by how `next` jumps while it creeps.
+    fn is_a_fan_before(&self, next: &Self) -> bool {
+        self.largest_step() < 5.0 && next.largest_step() >= 10.0 && (20.0..95.0).contains(&self.highest())
+    }
+
     /// A fan that turns creeps about between its lowest and its highest speed, and utilization does not.
     fn may_be_a_fan(&self) -> bool {
         self.lowest() >= 20.0
@@ -175,7 +239,10 @@ impl Guess {
             [gpu] if !gpu.may_be_a_fan() => self.name(gpu, "utilization.gpu"),
             // The memory is never busy for longer than the GPU is, but for a display's share.
             [gpu, memory]
-                if memory.position == gpu.position + 1 && !gpu.may_be_a_fan() && gpu.mean() + 5.0 >= memory.mean() =>
+                if memory.position == gpu.position + 1
+                    && !gpu.may_be_a_fan()
+                    && !gpu.is_a_fan_before(memory)
+                    && gpu.mean() + 5.0 >= memory.mean() =>
             {
                 self.name(gpu, "utilization.gpu");
                 self.name(memory, "utilization.memory");
@@ -187,7 +254,12 @@ impl Guess {
     fn name_sizes(&mut self, columns: &[&Column], utilization: Option<&Column>) {
         let is_total = |total: &&Column| {
             let mut others = columns.iter().filter(|other| other.position != total.position);
-            columns.len() > 1 && others.all(|other| total.is_limit_of(other, 1.0))
+            // Of two, the larger may be the free memory. That would move whenever the other does.
+            let is_no_part = |other: &Column| {
+                !total.mirrors(other) && (other.distinct() > total.distinct() || total.is_a_cards_size())
+            };
+            columns.len() > 1
+                && others.all(|other| total.is_limit_of(other, 1.0) && (columns.len() > 2 || is_no_part(other)))
         };
         let total = columns.iter().copied().find(is_total);
         total.into_iter().for_each(|total| self.name(total, "memory.total"));
@@ -200,6 +272,7 @@ impl Guess {
         };
         match parts[..] {
             [used] if used.rises_with(utilization) != Some(false) => self.name(used, "memory.used"),
+            [] => {}
             [a, b] => match a.rises_with(utilization).or_else(|| by_first_row(a, b)) {
                 Some(is_first) => self.name(if is_first { a } else { b }, "memory.used"),
                 None => self.leave_open(&parts),

@@ -40,6 +40,9 @@ struct Tally {
     is_used: Vec<bool>,
     /// How the last column's numbers have ended so far; `Some(None)` once they differ.
     usual_ending: Option<Option<(usize, usize)>>,
+    /// The last column's latest cell, and the length of its shortest.
+    last_cell: String,
+    shortest: usize,
 }
 
 pub struct Reader {
@@ -144,7 +147,13 @@ impl Reader {
 
 impl Tally {
     fn new(layout: &Layout) -> Self {
-        Self { names_gpus: layout.names_gpus(), is_used: vec![false; layout.columns.len()], usual_ending: None }
+        Self {
+            names_gpus: layout.names_gpus(),
+            is_used: vec![false; layout.columns.len()],
+            usual_ending: None,
+            last_cell: String::new(),
+            shortest: usize::MAX,
+        }
     }
 
     /// A file that stops inside its last cell has all its cells, but that one ends unlike the ones above it.
@@ -159,8 +168,11 @@ impl Tally {
             self.usual_ending.get_or_insert(None);
             return is_cut;
         };
+        let is_a_stub = !line.ended && cell.len() < self.shortest && self.last_cell.starts_with(cell);
+        self.shortest = self.shortest.min(cell.len());
+        cell.clone_into(&mut self.last_cell);
         let usual = self.usual_ending.get_or_insert(Some(ending));
-        usual.take_if(|usual| *usual != ending).is_some() && !line.ended && column.is_exact
+        (usual.take_if(|usual| *usual != ending).is_some() || is_a_stub) && !line.ended && column.is_exact
     }
 }
 
