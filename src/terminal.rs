@@ -1,4 +1,4 @@
-//! What standard output can show, and keeping other output off a screen that is in use.
+//! What an output can show, and keeping other output off a screen that is in use.
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Seek, SeekFrom};
@@ -20,19 +20,19 @@ fn variable(name: &str) -> Option<String> {
 }
 
 /// The terminal's own width. A pipe or a serial line has none.
-pub fn columns() -> u16 {
-    let own = rustix::termios::tcgetwinsize(io::stdout()).ok().map(|size| size.ws_col);
+pub fn columns(output: impl AsFd) -> u16 {
+    let own = rustix::termios::tcgetwinsize(output).ok().map(|size| size.ws_col);
     let declared = variable("COLUMNS").and_then(|columns| columns.parse().ok());
     [own, declared].into_iter().flatten().find(|&columns| columns > 0).unwrap_or(USUAL_COLUMNS)
 }
 
 /// Whether it is a terminal that obeys escape sequences.
-pub fn is_a_screen() -> bool {
-    io::stdout().is_terminal() && variable("TERM").is_none_or(|name| name != "dumb")
+pub fn is_a_screen(output: impl AsFd) -> bool {
+    output.as_fd().is_terminal() && variable("TERM").is_none_or(|name| name != "dumb")
 }
 
-pub fn has_colour() -> bool {
-    is_a_screen() && variable("NO_COLOR").is_none()
+pub fn has_colour(output: impl AsFd) -> bool {
+    is_a_screen(output) && variable("NO_COLOR").is_none()
 }
 
 /// SSH and containers often lose the locale on the way, so only one that names another encoding counts against it.
@@ -41,8 +41,9 @@ pub fn has_unicode() -> bool {
     locale.is_none_or(|locale| locale.to_lowercase().replace('-', "").contains("utf8"))
 }
 
-pub fn layout() -> Layout {
-    if io::stdout().is_terminal() { Layout::terminal(columns().into(), has_colour()) } else { Layout::default() }
+pub fn layout(output: impl AsFd) -> Layout {
+    let output = output.as_fd();
+    if output.is_terminal() { Layout::terminal(columns(output).into(), has_colour(output)) } else { Layout::default() }
 }
 
 /// Holds back logs, panics and whatever the driver's library prints. Dropping it shows the last of them.

@@ -21,6 +21,16 @@ const METRIC_WORDS: [(&[&str], Metric); 11] = [
     (&["cpu"], Metric::HostCpu),
     (&["ram"], Metric::HostMemoryUsed),
 ];
+/// Whether a value is one that is meant for another argument.
+type Applies = fn(&str) -> bool;
+/// A name that is given, and the argument that it stands for.
+const SPELLINGS: [(&str, &str, Applies); 5] = [
+    ("since", "start", |_| true),
+    ("until", "end", |_| true),
+    ("index", "uuid", is_a_uuid),
+    ("indices", "uuid", is_a_uuid),
+    ("index", "indices", |text| text.contains([',', '-'])),
+];
 /// How alike two words must be for one to be suggested, from 0 to 1.
 const ALIKE: f64 = 0.8;
 const MOST_SUGGESTED: usize = 3;
@@ -29,16 +39,7 @@ const LONGEST_COMPARED: usize = 64;
 
 /// Moves what was given under one name to the argument of `schema` that it stands for, unless that is given too.
 pub fn respell(schema: &Map<String, Value>, arguments: &mut Arguments) {
-    let is_a_uuid = |text: &str| text.get(..4).is_some_and(|start| ["GPU-", "MIG-"].contains(&&*start.to_uppercase()));
-    let is_a_list = |text: &str| text.contains([',', '-']);
-    let spellings: [(&str, &str, &dyn Fn(&str) -> bool); 5] = [
-        ("since", "start", &|_| true),
-        ("until", "end", &|_| true),
-        ("index", "uuid", &is_a_uuid),
-        ("indices", "uuid", &is_a_uuid),
-        ("index", "indices", &is_a_list),
-    ];
-    for (spelt, meant, applies) in spellings {
+    for (spelt, meant, applies) in SPELLINGS {
         let Some(value) = arguments.get(spelt) else { continue };
         let text = value.as_str().map_or_else(|| value.to_string(), Into::into);
         let is_free =
@@ -56,6 +57,10 @@ pub fn respell(schema: &Map<String, Value>, arguments: &mut Arguments) {
 pub(crate) fn range(text: &str) -> Option<RangeInclusive<u32>> {
     let (first, last) = text.split_once('-')?;
     Some(first.trim().parse().ok()?..=last.trim().parse().ok()?).filter(|range| !range.is_empty())
+}
+
+fn is_a_uuid(text: &str) -> bool {
+    text.get(..4).is_some_and(|start| ["GPU-", "MIG-"].iter().any(|prefix| start.eq_ignore_ascii_case(prefix)))
 }
 
 pub(crate) fn is_a_duration(text: &str) -> bool {

@@ -46,7 +46,7 @@ pub fn run(settings: &Settings, asked: Asked) -> anyhow::Result<i32> {
         json = answer()?;
     }
     match format {
-        Format::Text => print(&question.text_in(&json, terminal::layout())?)?,
+        Format::Text => print(&question.text_in(&json, terminal::layout(std::io::stdout()))?)?,
         Format::Json => print(&(as_inert_json(&json) + "\n"))?,
         Format::Ids => {
             let ids = question.ids(&json)?.context("too few GPUs are free; `gpulore free` without --ids says why")?;

@@ -1,5 +1,6 @@
 //! `gpulore top`: gives the view something to ask, and the terminal.
 
+use std::io::stdout;
 use std::sync::Arc;
 
 use gpulore_model::time::{SECOND_MS, local_zone_name, parse_time};
@@ -17,12 +18,17 @@ use crate::terminal::{self, HeldOutput};
 
 pub fn run(settings: Settings, arguments: TopArguments) -> anyhow::Result<()> {
     let fleet_url = settings.fleet.fleet_url.clone().filter(|_| settings.source.url.is_none());
-    let is_once = arguments.once || !terminal::is_a_screen();
+    let is_once = arguments.once || !terminal::is_a_screen(stdout());
     // A fleet has nothing new between two exported points.
     let options = options(arguments, if fleet_url.is_some() { settings.recording.otlp_step_ms } else { SECOND_MS })?;
     if is_once {
         let connection = connect(&settings, Role::OneCommand)?;
-        return print(&gpulore_top::once(connection.backend(), options, terminal::columns(), SystemClock.now())?);
+        return print(&gpulore_top::once(
+            connection.backend(),
+            options,
+            terminal::columns(stdout()),
+            SystemClock.now(),
+        )?);
     }
     let (_held, screen) = HeldOutput::begin()?;
     let mut session = None;
@@ -64,7 +70,7 @@ fn options(arguments: TopArguments, usual_refresh_ms: i64) -> Result<Options, Er
         refresh_ms: arguments.refresh_ms.unwrap_or(usual_refresh_ms),
         user: std::env::var("USER").ok(),
         zone: local_zone_name(),
-        colour: terminal::has_colour(),
+        colour: terminal::has_colour(stdout()),
         ascii: arguments.ascii || !terminal::has_unicode(),
     })
 }

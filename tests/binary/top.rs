@@ -118,6 +118,15 @@ fn a_driver_that_hangs_or_prints_holds_up_no_key_and_spoils_no_screen() {
 }
 
 #[test]
+fn an_imported_log_opens_whole_at_its_last_second() {
+    let node = Node::new("");
+    let rows: String = (0..60).map(|minute| format!("2026/03/01 14:{minute:02}:00, 0, {minute} %\n")).collect();
+    node.cli(&["import", &node.write("lab.csv", format!("timestamp, index, utilization.gpu [%]\n{rows}"))]);
+    let screen = node.run(&["top", "--host", "lab"]).stdout;
+    assert!(["PAST", "2026-03-01 14:59:59", "59%", "1m a column"].iter().all(|text| screen.contains(text)), "{screen}");
+}
+
+#[test]
 fn a_pipe_gets_one_plain_screen_and_a_mistake_a_message() {
     let node = with_a_job("train.py");
     let printed = node.run(&["top", "-i", "0"]);

@@ -71,6 +71,9 @@ def test_the_present_is_each_nodes_own_and_hosts_with_equal_uuids_stay_apart(clu
     eventually(metrics_agree)
     rows = [("a", 70001, 900), ("a", 70002, None), (ODD_HOST, 70001, 50)]
     cluster.await_rows("processes", "processes", "host pid memory_used_mib", rows)
+    top = [BINARY, "top", "--fleet-url", cluster.backend.url, "--otlp-step", "1s"]
+    screen = subprocess.check_output(top, env=cluster.hub.env | {"COLUMNS": "120"}, text=True)
+    assert all(text in screen for text in ("2 hosts", "93%", "70002", "mean of 3 GPUs")), screen
     a.drive({"gpu1.compute": "70002:?"})
     cluster.await_rows("processes", "processes", "host pid memory_used_mib", rows[1:])
     cluster.await_rows("process-history", "processes", "pid running", [(70001, False), (70002, True)], host="a")

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::mem::{Discriminant, discriminant};
 
 use gpulore_model::time::{MINUTE_MS, SECOND_MS};
-use gpulore_model::{EventKind, GpuStatus, Timestamp};
+use gpulore_model::{EventKind, GpuStatus, Timestamp, Window};
 use gpulore_query::questions::gpus::Device;
 use gpulore_query::questions::{diagnose, events, processes};
 use gpulore_query::{Answerer, Error};
@@ -15,7 +15,7 @@ use crate::processes::ProcessView;
 use crate::screen::chart_columns;
 use crate::source::{HostLoad, Moment, Reply, Request, Scope, Source, findings_end};
 use crate::timeline::Timeline;
-use crate::view::{GpuKey, Jump, Page, View};
+use crate::view::{Edge, GpuKey, Jump, Page, View};
 
 /// Samples are taken on whole seconds, and are there this much later.
 pub(crate) const SAMPLE_DELAY_MS: i64 = 150;
@@ -76,6 +76,7 @@ impl App {
             page: None,
             prompt: None,
             jump: None,
+            edge: None,
             event: None,
             message: None,
         };
@@ -123,11 +124,12 @@ impl App {
 
     /// Each request, and how often it is repeated.
     fn wanted(&self) -> Vec<(Request, i64)> {
-        let View { timeline, charted, page, jump, .. } = &self.view;
+        let View { timeline, charted, page, jump, edge, .. } = &self.view;
         let at = timeline.at();
         let every = |live_ms: i64| if at.is_none() { live_ms.min(SETTLED_EVERY_MS) } else { SETTLED_EVERY_MS };
         let mut wanted = vec![(Request::Moment(at), every(1))];
         wanted.extend(jump.map(|jump| (Request::Jump(jump, timeline.now), i64::MAX)));
+        wanted.extend(edge.map(|_| (Request::Recorded, i64::MAX)));
         if let Some((page, _)) = page {
             let every_ms = every(if matches!(page, Page::Readings(_)) { 1 } else { FINDINGS_EVERY_MS });
             wanted.push((Request::Page { page: page.clone(), at, columns: self.columns }, every_ms));
@@ -173,6 +175,7 @@ impl App {
             Reply::Findings(end, findings) => self.findings = Some((end, findings)),
             Reply::Jump(jump, found) if self.view.jump == Some(jump) => self.land(jump, found),
             Reply::Jump(..) => {}
+            Reply::Recorded(recorded) => self.go_to_edge(recorded),
             Reply::Page(page, text) => self.page = Some((page, text)),
         }
     }
@@ -180,7 +183,13 @@ impl App {
     fn take_moment(&mut self, moment: Moment) {
         let statuses = |app: &Self| app.devices().iter().map(|device| device.status).collect::<Vec<_>>();
         let before = statuses(self);
-        self.moment = Some(moment);
+        let is_first = self.moment.replace(moment).is_none();
+        // Only an imported log is unobserved in the present, and it opens where it ends.
+        let is_a_log =
+            !self.devices().is_empty() && self.devices().iter().all(|device| device.status == GpuStatus::Unobserved);
+        if is_first && is_a_log && self.view.timeline.at().is_none() {
+            self.view.edge = Some(Edge::Last);
+        }
         // A GPU that is lost must not stand beside "No active finding".
         if statuses(self) != before {
             self.ask_again(&Request::Findings(None));
@@ -214,6 +223,17 @@ impl App {
             Ok(None) if jump.of_processes => view.message = Some(format!("No process started or exited {side}.")),
             Ok(None) => view.message = Some(format!("No {side} event is recorded.")),
             Err(error) => view.message = Some(error.message),
+        }
+    }
+
+    fn go_to_edge(&mut self, recorded: Result<Window, Error>) {
+        self.ask_again(&Request::Recorded);
+        let view = &mut self.view;
+        match (view.edge.take(), recorded) {
+            (None, _) => {}
+            (Some(Edge::First), Ok(recorded)) => view.timeline.go_to(recorded.start),
+            (Some(Edge::Last), Ok(recorded)) => view.timeline.show(recorded),
+            (_, Err(error)) => view.message = Some(error.message),
         }
     }
 

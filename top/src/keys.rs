@@ -6,7 +6,7 @@ use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
 use crate::app::App;
 use crate::processes::report_of;
-use crate::view::{GpuKey, Jump, Page, Prompt};
+use crate::view::{Edge, GpuKey, Jump, Page, Prompt};
 
 /// It fits a terminal of 80 by 24.
 pub(crate) const HELP: &str = "\
@@ -18,6 +18,7 @@ Time       Left Right   one column back or on; with Shift, ten
            p P          the start or exit of a process before or after
            t            go to a time, such as 03:12 or yesterday 22:00
            n End        back to now
+           Home         the first recorded second
            Space        hold this second, or go on
 GPUs       g G  0-9     choose a GPU for the charts and the processes
            h H          the next or previous host of a fleet
@@ -90,7 +91,11 @@ fn in_time(app: &mut App, key: KeyEvent) -> bool {
         }
         KeyCode::Char('n' | ' ') | KeyCode::End => {
             timeline.follow();
-            view.jump = None;
+            view.note_move();
+        }
+        KeyCode::Home => {
+            view.note_move();
+            view.edge = Some(Edge::First);
         }
         KeyCode::Char(letter @ ('e' | 'E' | 'p' | 'P')) => {
             let from = view.event.as_ref().map(|event| event.at).or(before).unwrap_or(timeline.now);
@@ -99,9 +104,8 @@ fn in_time(app: &mut App, key: KeyEvent) -> bool {
         }
         _ => return false,
     }
-    if timeline.at() != before {
-        view.event = None;
-        view.jump = None;
+    if view.timeline.at() != before {
+        view.note_move();
     }
     true
 }
@@ -225,8 +229,7 @@ fn type_in(app: &mut App, key: KeyCode) {
             Ok(time) if time.at > view.timeline.now => view.message = Some("That time is yet to come.".into()),
             Ok(time) => {
                 view.timeline.go_to(time.at);
-                view.event = None;
-                view.jump = None;
+                view.note_move();
             }
             Err(error) => view.message = Some(error.to_string()),
         }

@@ -37,6 +37,8 @@ pub(crate) enum Request {
     /// Up to this time.
     Findings(Option<Timestamp>),
     Jump(Jump, Timestamp),
+    /// From the first sample to the end of the last.
+    Recorded,
     Page {
         page: Page,
         at: Option<Timestamp>,
@@ -52,6 +54,7 @@ pub(crate) enum Reply {
     Events(Vec<events::Row>),
     Findings(Option<Timestamp>, Result<diagnose::Answer, Error>),
     Jump(Jump, Result<Option<Box<events::Row>>, Error>),
+    Recorded(Result<Window, Error>),
     Page(Page, Result<String, Error>),
 }
 
@@ -95,6 +98,10 @@ impl Source<'_> {
                 Reply::Findings(until, self.ask("diagnose", findings_until(until)).map(|found| found.answer))
             }
             Request::Jump(jump, now) => Reply::Jump(jump, self.nearest_event(jump, now).map(|row| row.map(Box::new))),
+            Request::Recorded => {
+                let all = self.ask::<events::Answer>("events", json!({"window": "all", "limit": 1}));
+                Reply::Recorded(all.map(|all| Window::new(all.span.start, all.span.end)))
+            }
             Request::Page { ref page, at, columns } => Reply::Page(page.clone(), self.page(page, at, columns)),
         }
     }

@@ -32,9 +32,23 @@ pub(crate) struct Timeline {
 
 impl Timeline {
     pub fn new(now: Timestamp, columns: u16, window_ms: Option<i64>) -> Self {
-        let columns = i64::from(columns.max(1));
-        let too_fine = |window_ms: i64| STEPS_MS.partition_point(|step_ms| step_ms * columns < window_ms);
-        Self { now, past: None, zoom: window_ms.map_or(FIRST_ZOOM, too_fine).min(STEPS_MS.len() - 1), columns }
+        let mut timeline = Self { now, past: None, zoom: FIRST_ZOOM, columns: columns.max(1).into() };
+        if let Some(window_ms) = window_ms {
+            timeline.span(window_ms);
+        }
+        timeline
+    }
+
+    /// Shows all of `window`, at its last moment.
+    pub fn show(&mut self, window: Window) {
+        self.span(window.length_ms());
+        let last = (window.end - 1).min(self.now - 1);
+        self.past = Some((last, (last + 1).ceil(self.step_ms())));
+    }
+
+    /// Takes the finest zoom at which the charts span this long.
+    fn span(&mut self, length_ms: i64) {
+        self.zoom = STEPS_MS.partition_point(|step_ms| step_ms * self.columns < length_ms).min(STEPS_MS.len() - 1);
     }
 
     /// `None` while it follows the present.

@@ -21,10 +21,21 @@ pub(crate) struct View {
     pub prompt: Option<(Prompt, String)>,
     /// The search for an event that is under way.
     pub jump: Option<Jump>,
+    /// The end of the recording that is being looked up.
+    pub edge: Option<Edge>,
     /// The event that was jumped to, until the moment changes.
     pub event: Option<events::Row>,
     /// Said until the next key.
     pub message: Option<String>,
+}
+
+impl View {
+    /// The user has chosen another moment, which no reply that is under way may undo.
+    pub fn note_move(&mut self) {
+        self.event = None;
+        self.jump = None;
+        self.edge = None;
+    }
 }
 
 /// Tells GPUs apart across answers. One from a log may have no UUID.
@@ -61,6 +72,12 @@ pub(crate) enum Page {
 pub(crate) enum Prompt {
     Filter,
     Time,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Edge {
+    First,
+    Last,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

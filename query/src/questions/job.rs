@@ -16,7 +16,7 @@ use crate::jobs::{
 use crate::number::Number;
 use crate::period::{Period, Scope, Span, series_of};
 use crate::question::Question;
-use crate::render::{Cell, Model, Paragraph, Table, Text, joined, pairs, sparkline};
+use crate::render::{Cell, Csv, Model, Paragraph, Table, Text, joined, pairs, sparkline};
 use crate::rows::{GpuName, Rows, Wording};
 use crate::select::Which;
 
@@ -113,6 +113,7 @@ impl Question for Report {
     const EXAMPLES: &[(&str, &str)] =
         &[("", "The last job"), ("63680", "A Slurm job"), ("bs64 --compare-to bs32", "Two runs side by side")];
     const ABOUT_PROCESSES: bool = true;
+    const CSV: Option<fn(&Answer) -> Csv> = Some(|answer| Csv::of(&answer.gpus.items));
     const FIRST_WORD: Option<&str> = Some("job");
 
     type Arguments = Arguments;

@@ -33,7 +33,8 @@ impl Destination {
     /// `report` is its JSON, or why there is none. Nothing that fails here changes the exit status.
     pub(super) fn deliver(&self, report: Result<String, String>, claim: &RunClaim, end: &RunEnd) {
         let with_text = |json: String| {
-            let text = question().ok_or("it cannot be shown")?.text(&json).map_err(|error| error.message)?;
+            let layout = crate::terminal::layout(std::io::stderr());
+            let text = question().ok_or("it cannot be shown")?.text_in(&json, layout).map_err(|error| error.message)?;
             Ok((text, json))
         };
         let (text, json) = report.and_then(with_text).unwrap_or_else(|why| stand_in(&why, claim, end.end, end.at));

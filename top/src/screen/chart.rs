@@ -76,6 +76,7 @@ fn panel(app: &App, charted: Charted, mut area: Rect, buffer: &mut Buffer) {
     };
     let how = if charted.shows_peaks() { "highest" } else { "mean" };
     title.push_span(match (charted, chosen) {
+        _ if values.iter().all(Option::is_none) => " has no sample in this time".into(),
         (Charted::HostCpu, _) if series > 1 => format!(", {how} of {series} hosts"),
         (Charted::HostCpu, _) => " of the host".into(),
         (_, None) if devices.iter().any(|device| device.gpu.mig.is_some()) => format!(", {how} of {series} devices"),

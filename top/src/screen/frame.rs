@@ -88,7 +88,7 @@ fn totals(app: &App) -> Vec<String> {
     let count = physical.len();
     let watts = physical.values().filter_map(|device| device.power_draw_watts).reduce(i64::saturating_add);
     let power = watts.map(|watts| format!(", {watts} W")).unwrap_or_default();
-    let models: BTreeSet<_> = physical.values().map(|device| device.gpu.model()).collect();
+    let models: BTreeSet<_> = physical.values().map(|device| device.gpu.model()?.split(" MIG ").next()).collect();
     let named = models.first().copied().flatten().filter(|_| models.len() == 1);
     let named = named.into_iter().flat_map(|model| [model, model.split(' ').next().unwrap_or(model)]);
     let plain = (count > 0).then(|| format!("{count} GPU{}{power}", if count > 1 { "s" } else { "" }));

@@ -112,7 +112,7 @@ impl Heights {
         let rows = |count: usize| u16::try_from(count.max(1)).unwrap_or(u16::MAX);
         Self {
             gpus: rows(app.devices().len()),
-            charts: if app.view.shows_charts { LARGEST_CHARTS } else { 0 },
+            charts: if app.view.shows_charts && !app.devices().is_empty() { LARGEST_CHARTS } else { 0 },
             alerts: rows(alerts),
             // All of them, so that little moves while a filter is typed.
             processes: rows(app.all_processes().len() + usize::from(processes::narrowing(app, 0).is_some())),

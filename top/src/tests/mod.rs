@@ -94,6 +94,7 @@ fn arrows_move_through_time_and_zoom() {
     assert!(watcher.press(KeyCode::Down).screen().contains("15s a column"));
     assert!(watcher.press(KeyCode::Up).press(KeyCode::Up).screen().contains("2s a column"));
     assert!(heading(&watcher.press(KeyCode::PageDown).screen()).contains("LIVE"));
+    assert!(heading(&watcher.press(KeyCode::Home).screen()).contains("2026-03-01 12:00:00"));
     assert!(watcher.type_in("tsoon\n").screen().contains("\"soon\" is not a time"));
     let before_recording = watcher.type_in("t11:00\n").screen();
     assert!(before_recording.contains("Nothing was observed") && !before_recording.contains("No active finding"));
