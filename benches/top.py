@@ -2,6 +2,7 @@
 """`gpulore top` beside nvitop, on the same eight stand-in GPUs, each in a pseudo-terminal of 200 by 50."""
 
 import argparse
+import contextlib
 import fcntl
 import os
 import statistics
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import Self
 
 import generated
-from footprint import cpu_seconds, populate, resident_mib, work_for
+from footprint import cpu_seconds, populate, work_for
 from generated import OWN, Row
 from harness import Node, tool
 
@@ -43,16 +44,14 @@ class Viewer:
         while PROGRAM not in first:
             first += os.read(self._master, 65536)
         self.first_screen_seconds = time.monotonic() - began
-        self.bytes = 0
         self._reader = threading.Thread(target=self._read)
         self._reader.start()
 
     def _read(self) -> None:
-        try:
-            while output := os.read(self._master, 65536):
-                self.bytes += len(output)
-        except OSError:
-            pass  # The program has ended.
+        # Reading fails once the program has ended.
+        with contextlib.suppress(OSError):
+            while os.read(self._master, 65536):
+                pass
 
     def __enter__(self) -> Self:
         return self
@@ -69,41 +68,51 @@ def first_screen(node: Node, *command: str | Path) -> float:
         return viewer.first_screen_seconds
 
 
-def compare(node: Node, seconds: float, interval: str, with_serve: bool) -> list[Row]:
+def shares_of_a_core(node: Node, seconds: float, pids: list[int]) -> list[float]:
+    work_for(node, 5, 1)
+    before, began = [cpu_seconds(pid) for pid in pids], time.monotonic()
+    work_for(node, seconds, 1)
+    took = time.monotonic() - began
+    return [(cpu_seconds(pid) - then) / took for pid, then in zip(pids, before, strict=True)]
+
+
+def compare(node: Node, seconds: float, with_serve: bool) -> list[Row]:
+    """A `serve` records anyway, so only what it uses beyond that is counted against `top`."""
     populate(node, 8)
+    servers = []
     if with_serve:
         node.serve()
-    case = "with `serve`, both counted" if with_serve else "recording by itself"
-    nvitop = (tool("nvitop"), "--interval", interval)
-    starts = [(first_screen(node, node.binary, "top"), first_screen(node, *nvitop)) for _ in range(STARTS)]
+        servers.append(node.server.pid)
+    recording = sum(shares_of_a_core(node, seconds, servers)) if with_serve else 0
+    nvitop = tool("nvitop")
+    starts = [(first_screen(node, node.binary, "top"), first_screen(node, nvitop)) for _ in range(STARTS)]
     soon, late = (statistics.median(own) for own in zip(*starts, strict=True))
-    with Viewer(node, node.binary, "top") as own, Viewer(node, *nvitop) as peer:
-        work_for(node, 5, 1)
-        sides = [[own.process.pid, *([node.server.pid] if with_serve else [])], [peer.process.pid]]
-        before, began = [sum(map(cpu_seconds, pids)) for pids in sides], time.monotonic()
-        own.bytes = peer.bytes = 0
-        work_for(node, seconds, 1)
-        took = time.monotonic() - began
-        ours, theirs = ((sum(map(cpu_seconds, pids)) - then) / took for pids, then in zip(sides, before, strict=True))
-        mib, peer_mib = (sum(map(resident_mib, pids)) for pids in sides)
-        share = f"{ours:.2%} of a core to {theirs:.2%}: {ours / theirs:.2f}"
-        return [
-            (f"CPU as a share of nvitop's, {case}", share, "under 0.25", ours < theirs / 4),
-            (f"First screen, {case}", f"{soon * 1000:.0f} ms to {late * 1000:.0f} ms", "sooner", soon < late),
-            (f"Resident memory, {case}", f"{mib:.0f} MiB to {peer_mib:.0f} MiB", "", None),
-            (f"Output, {case}", f"{own.bytes / took:.0f} to {peer.bytes / took:.0f} bytes a second", "", None),
-        ]
+    with (
+        Viewer(node, nvitop) as usual,
+        Viewer(node, nvitop, "--interval", "1") as quick,
+        Viewer(node, node.binary, "top") as own,
+    ):
+        pids = [usual.process.pid, quick.process.pid, own.process.pid, *servers]
+        theirs, theirs_quick, *parts = shares_of_a_core(node, seconds, pids)
+    ours = sum(parts) - recording
+    case = "beside `serve`" if with_serve else "recording by itself"
+
+    def cpu(interval: str, peer: float) -> Row:
+        figure = f"{ours:.2%} of a core to {peer:.2%}: {ours / peer:.2f}"
+        return f"CPU {case}, to nvitop's at {interval}", figure, "under 0.25", ours < peer / 4
+
+    start = (f"First screen {case}", f"{soon * 1000:.0f} ms to {late * 1000:.0f} ms", "sooner", soon < late)
+    return [cpu("its usual 2 s", theirs), cpu("the same 1 s", theirs_quick), start]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=60, help="how long CPU is measured, twice (default: 60)")
-    parser.add_argument("--interval", default="1", help="nvitop's, in seconds (default: 1, as gpulore's; its own is 2)")
+    parser.add_argument("--seconds", type=float, default=60, help="how long CPU is measured, three times (default: 60)")
     options = parser.parse_args()
     rows = []
-    for with_serve in (False, True):
+    for with_serve in (True, False):
         with OWN.node() as node:
-            rows += compare(node, options.seconds, options.interval, with_serve)
+            rows += compare(node, options.seconds, with_serve)
     generated.report(rows)
 
 

@@ -5,6 +5,7 @@
 //! the history, and gives a typed answer. That travels as JSON, and is read back wherever it is shown as a table.
 
 mod arguments;
+mod as_printed;
 mod blame;
 mod breakdown;
 mod call;

@@ -57,6 +57,10 @@ fn a_terminal_gets_colour_and_both_holders_and_a_pipe_every_column() {
     );
     let narrow = in_a_terminal(&node, &["gpus"], 80);
     assert!(narrow.contains("\x1b[32mok") && narrow.contains("No room for UUID"), "{narrow}");
+    for (arguments, heading) in [(["jobs", "--sort", "gpu_hours"], "GPU-h"), (["usage", "--sort", "energy"], "kWh")] {
+        let narrow = in_a_terminal(&node, &arguments, 50);
+        assert!(narrow.contains(&format!("\x1b[1m{heading}\x1b")) && narrow.contains("No room for"), "{narrow}");
+    }
     let piped = node.run(&["gpus"]).stdout;
     assert!(piped.contains("GPU-57a9d000") && !piped.contains('\x1b'), "{piped}");
 }
@@ -74,6 +78,8 @@ fn a_filter_takes_what_a_table_prints() {
     ] {
         assert_eq!(found("--pod", &pod), json!([4002]), "{pod}");
     }
+    assert_eq!(node.cli(&["job", "pod:search/embedder…"])["job_id"], format!("pod:search/{POD}"));
+    assert_eq!(column(&node.cli(&["jobs", "--name", "python train.py"])["jobs"], "job_id"), json!(["slurm:63680"]));
     assert_eq!(found("--pod", &format!("other/{POD}")), json!([]));
     assert_eq!(
         [found("--slurm-job", "slurm:63680"), found("--name", "python train.py")],

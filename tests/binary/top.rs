@@ -26,6 +26,10 @@ fn it_follows_the_present_and_goes_back_to_any_moment() {
     node.await_ticks(4);
     node.drive("gpu0.compute=4002:900; gpu1.fail=15");
     live.shows(&["later.py", "LOST", "CRITICAL"]);
+    node.await_ticks(6);
+
+    live.send(" ");
+    live.shows(&["PAST", "LOST", "CRITICAL"]);
 
     let over_http = top(&node, &["--at", &then, "--url", &node.url("")]);
     assert!(!over_http.shows(&["PAST", "earlier.py"]).contains("later.py"));
@@ -119,11 +123,16 @@ fn a_driver_that_hangs_or_prints_holds_up_no_key_and_spoils_no_screen() {
 
 #[test]
 fn an_imported_log_opens_whole_at_its_last_second() {
-    let node = Node::new("");
+    let node = Node::new("fail=9");
     let rows: String = (0..60).map(|minute| format!("2026/03/01 14:{minute:02}:00, 0, {minute} %\n")).collect();
     node.cli(&["import", &node.write("lab.csv", format!("timestamp, index, utilization.gpu [%]\n{rows}"))]);
     let screen = node.run(&["top", "--host", "lab"]).stdout;
     assert!(["PAST", "2026-03-01 14:59:59", "59%", "1m a column"].iter().all(|text| screen.contains(text)), "{screen}");
+
+    let mut without_a_driver = top(&node, &[]);
+    without_a_driver.shows(&["NO READINGS", "Press a for what is recorded: 2026-03-01 14:00:00"]);
+    without_a_driver.send("a");
+    without_a_driver.shows(&["PAST", "59%"]);
 }
 
 #[test]

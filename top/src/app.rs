@@ -56,6 +56,8 @@ pub(crate) struct App {
     pub hosts: Vec<String>,
     host_load: Option<(Option<Timestamp>, HostLoad)>,
     pub driver: Option<String>,
+    /// From the first sample to the last, once that was needed.
+    pub recorded: Option<Window>,
     pub charts: Option<Result<Charts, Error>>,
     pub events: Vec<events::Row>,
     findings: Option<(Option<Timestamp>, Result<diagnose::Answer, Error>)>,
@@ -89,6 +91,7 @@ impl App {
             hosts: Vec::new(),
             host_load: None,
             driver: None,
+            recorded: None,
             charts: None,
             events: Vec::new(),
             findings: None,
@@ -129,7 +132,9 @@ impl App {
         let every = |live_ms: i64| if at.is_none() { live_ms.min(SETTLED_EVERY_MS) } else { SETTLED_EVERY_MS };
         let mut wanted = vec![(Request::Moment(at), every(1))];
         wanted.extend(jump.map(|jump| (Request::Jump(jump, timeline.now), i64::MAX)));
-        wanted.extend(edge.map(|_| (Request::Recorded, i64::MAX)));
+        if edge.is_some() || self.moment.as_ref().is_some_and(|moment| moment.gpus.is_err()) {
+            wanted.push((Request::Recorded, if edge.is_some() { i64::MAX } else { SETTLED_EVERY_MS }));
+        }
         if let Some((page, _)) = page {
             let every_ms = every(if matches!(page, Page::Readings(_)) { 1 } else { FINDINGS_EVERY_MS });
             wanted.push((Request::Page { page: page.clone(), at, columns: self.columns }, every_ms));
@@ -208,7 +213,7 @@ impl App {
     }
 
     fn land(&mut self, jump: Jump, found: Result<Option<Box<events::Row>>, Error>) {
-        self.ask_again(&Request::Jump(jump, jump.from));
+        self.ask_again(&Request::Jump(jump, jump.from.at));
         let view = &mut self.view;
         view.jump = None;
         let side = if jump.is_backwards { "earlier" } else { "later" };
@@ -226,14 +231,16 @@ impl App {
         }
     }
 
-    fn go_to_edge(&mut self, recorded: Result<Window, Error>) {
+    fn go_to_edge(&mut self, recorded: Result<Option<Window>, Error>) {
+        self.recorded = recorded.clone().ok().flatten();
+        let Some(edge) = self.view.edge.take() else { return };
         self.ask_again(&Request::Recorded);
         let view = &mut self.view;
-        match (view.edge.take(), recorded) {
-            (None, _) => {}
-            (Some(Edge::First), Ok(recorded)) => view.timeline.go_to(recorded.start),
-            (Some(Edge::Last), Ok(recorded)) => view.timeline.show(recorded),
-            (_, Err(error)) => view.message = Some(error.message),
+        match recorded {
+            Ok(Some(recorded)) if edge == Edge::First => view.timeline.go_to(recorded.start),
+            Ok(Some(recorded)) => view.timeline.show(recorded),
+            Ok(None) => view.message = Some("Nothing has been recorded.".into()),
+            Err(error) => view.message = Some(error.message),
         }
     }
 
@@ -244,6 +251,7 @@ impl App {
         self.moment = None;
         self.host_load = None;
         self.driver = None;
+        self.recorded = None;
         self.charts = None;
         self.findings = None;
         self.events.clear();

@@ -122,7 +122,10 @@ impl Charts {
     pub fn curve(&self, charted: Charted, devices: &[&Device], window: Window, columns: u16) -> Curve {
         let mut seen = HashSet::new();
         let keys = devices.iter().map(|device| charted.series_of(&device.gpu)).filter(|key| seen.insert(key.clone()));
-        let series: Vec<_> = keys.filter_map(|key| self.series.get(&key)).collect();
+        let series: Vec<_> = keys
+            .filter_map(|key| self.series.get(&key))
+            .filter(|columns| columns.max.iter().any(Option::is_some))
+            .collect();
         let edge = |column: u16| window.start + window.length_ms() * i64::from(column) / i64::from(columns);
         let step_of = |at: Timestamp| (at - self.first_step_at).div_euclid(self.step_ms);
         // A host's sample stands for several of the shortest steps.

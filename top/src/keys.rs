@@ -6,7 +6,7 @@ use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
 use crate::app::App;
 use crate::processes::report_of;
-use crate::view::{Edge, GpuKey, Jump, Page, Prompt};
+use crate::view::{Edge, GpuKey, Jump, Page, Place, Prompt};
 
 /// It fits a terminal of 80 by 24.
 pub(crate) const HELP: &str = "\
@@ -18,7 +18,7 @@ Time       Left Right   one column back or on; with Shift, ten
            p P          the start or exit of a process before or after
            t            go to a time, such as 03:12 or yesterday 22:00
            n End        back to now
-           Home         the first recorded second
+           Home a       the first recorded second; all that is recorded
            Space        hold this second, or go on
 GPUs       g G  0-9     choose a GPU for the charts and the processes
            h H          the next or previous host of a fleet
@@ -93,12 +93,12 @@ fn in_time(app: &mut App, key: KeyEvent) -> bool {
             timeline.follow();
             view.note_move();
         }
-        KeyCode::Home => {
+        KeyCode::Home | KeyCode::Char('a') => {
             view.note_move();
-            view.edge = Some(Edge::First);
+            view.edge = Some(if key.code == KeyCode::Home { Edge::First } else { Edge::Last });
         }
         KeyCode::Char(letter @ ('e' | 'E' | 'p' | 'P')) => {
-            let from = view.event.as_ref().map(|event| event.at).or(before).unwrap_or(timeline.now);
+            let from = view.event.as_ref().map_or(Place::before(before.unwrap_or(timeline.now)), Place::of);
             let of_processes = letter.eq_ignore_ascii_case(&'p');
             view.jump = Some(Jump { from, is_backwards: letter.is_lowercase(), of_processes });
         }

@@ -4,12 +4,12 @@ use gpulore_model::time::{DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS};
 use gpulore_model::{Deadline, Metric, Steps, Timestamp, Window};
 use gpulore_query::answer::Envelope;
 use gpulore_query::questions::{diagnose, events, gpus, history, metrics, processes};
-use gpulore_query::{Answerer, Call, Entry, Error, Layout, Transport};
+use gpulore_query::{Answerer, Call, Entry, Error, ErrorKind, Layout, Transport};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::charts::{Charted, Charts};
-use crate::view::{GpuKey, Jump, Page};
+use crate::view::{GpuKey, Jump, Page, Place};
 
 /// How long before a moment the sample that stands for it may have been taken.
 const SAMPLE_LOOK_BACK_MS: i64 = 90 * SECOND_MS;
@@ -54,7 +54,7 @@ pub(crate) enum Reply {
     Events(Vec<events::Row>),
     Findings(Option<Timestamp>, Result<diagnose::Answer, Error>),
     Jump(Jump, Result<Option<Box<events::Row>>, Error>),
-    Recorded(Result<Window, Error>),
+    Recorded(Result<Option<Window>, Error>),
     Page(Page, Result<String, Error>),
 }
 
@@ -100,7 +100,9 @@ impl Source<'_> {
             Request::Jump(jump, now) => Reply::Jump(jump, self.nearest_event(jump, now).map(|row| row.map(Box::new))),
             Request::Recorded => {
                 let all = self.ask::<events::Answer>("events", json!({"window": "all", "limit": 1}));
-                Reply::Recorded(all.map(|all| Window::new(all.span.start, all.span.end)))
+                Reply::Recorded(
+                    all.map(|all| all.span.resolution_seconds.map(|_| Window::new(all.span.start, all.span.end))),
+                )
             }
             Request::Page { ref page, at, columns } => Reply::Page(page.clone(), self.page(page, at, columns)),
         }
@@ -116,7 +118,14 @@ impl Source<'_> {
         arguments.retain(|_, value| !value.is_null());
         let mut call = Call::new(arguments, Transport::Cli);
         call.deadline = Deadline::NEVER.within(Deadline::LONGEST_QUESTION);
-        Ok((question, self.answerer.ask(question, &call)?))
+        match self.answerer.ask(question, &call) {
+            // Its own message is for an agent.
+            Err(Error { kind: kind @ ErrorKind::UnknownTool, .. }) => Err(Error::new(
+                kind,
+                format!("`gpulore {}` is switched off by --tools or --no-processes.", question.short),
+            )),
+            answer => Ok((question, answer?)),
+        }
     }
 
     fn ask<A: DeserializeOwned>(&self, question: &str, arguments: Value) -> Result<Envelope<A>, Error> {
@@ -150,19 +159,24 @@ impl Source<'_> {
 
     fn nearest_event(&self, jump: Jump, now: Timestamp) -> Result<Option<events::Row>, Error> {
         let Jump { from, is_backwards, of_processes } = jump;
-        let mut nearest = None;
+        let mut nearest: Option<events::Row> = None;
         for reach_ms in JUMP_REACHES_MS {
-            let side =
-                if is_backwards { Window::new(from - reach_ms, from) } else { Window::new(from + 1, from + reach_ms) };
-            let mut rest = side.intersect(Window::new(Timestamp::EPOCH, now));
-            // The newest come first, so the nearest later one may be several lists away.
+            let (start, end) =
+                if is_backwards { (from.at - reach_ms, from.at + 1) } else { (from.at, from.at + reach_ms) };
+            let mut rest = Window::new(start, end).intersect(Window::new(Timestamp::EPOCH, now));
+            // A list that was cut lacks its oldest events.
             while let Some(window) = rest {
                 let found = self.events(window, of_processes)?;
-                let is_cut = found.count > found.events.items.len();
-                let mut begun = found.events.items.into_iter().filter(|event| window.contains(event.at));
-                let Some(event) = (if is_backwards { begun.next() } else { begun.next_back() }) else { break };
-                rest = window.intersect(Window::new(window.start, event.at)).filter(|_| is_cut && !is_backwards);
-                nearest = Some(event);
+                let listed = found.events.items;
+                let oldest = listed.last().map(|event| event.at).filter(|_| found.count > listed.len());
+                let begun = listed.into_iter().filter(|event| window.contains(event.at)).chain(nearest.take());
+                nearest = if is_backwards {
+                    begun.filter(|event| Place::of(event) < from).max_by_key(Place::of)
+                } else {
+                    begun.filter(|event| Place::of(event) > from).min_by_key(Place::of)
+                };
+                let oldest = oldest.filter(|_| nearest.is_none() || !is_backwards);
+                rest = oldest.and_then(|oldest| window.intersect(Window::new(window.start, oldest)));
             }
             if nearest.is_some() {
                 break;

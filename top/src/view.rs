@@ -1,6 +1,8 @@
 //! What the user has chosen to see.
 
-use gpulore_model::Timestamp;
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use gpulore_model::{Severity, Timestamp};
 use gpulore_query::answer::GpuName;
 use gpulore_query::questions::events;
 
@@ -80,9 +82,29 @@ pub(crate) enum Edge {
     Last,
 }
 
+/// A place in the order of events, in which those of one instant follow each other too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Place {
+    pub at: Timestamp,
+    /// `None` is before them all. The worst comes last, so it is the first that is met on the way back.
+    among_equals: Option<(Severity, Option<u32>, u64)>,
+}
+
+impl Place {
+    pub fn before(at: Timestamp) -> Self {
+        Self { at, among_equals: None }
+    }
+
+    pub fn of(event: &events::Row) -> Self {
+        let mut identity = DefaultHasher::new();
+        (GpuKey::of(&event.gpu), event.kind, &event.reason, event.xid, event.pid).hash(&mut identity);
+        Self { at: event.at, among_equals: Some((event.severity, event.gpu.index, identity.finish())) }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Jump {
-    pub from: Timestamp,
+    pub from: Place,
     pub is_backwards: bool,
     /// To where a process started or exited, rather than to any other event.
     pub of_processes: bool,

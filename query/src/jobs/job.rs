@@ -148,7 +148,10 @@ pub(super) fn by_label(label: Label, matching: Matching, text: String) -> Proces
 
 /// Together they pass the processes that have `name` as a job of this kind would, even if another kind has claimed them.
 pub(super) fn filters_for(kind: JobKind, name: &str) -> Vec<ProcessFilter> {
-    let whole = |label, text: &str| by_label(label, Matching::Whole, text.into());
+    let whole = |label, text: &str| ProcessFilter {
+        label: Some(crate::as_printed::label(label, text)),
+        ..ProcessFilter::default()
+    };
     let pid = name.parse::<u32>().ok();
     match kind {
         _ if name.is_empty() => Vec::new(),

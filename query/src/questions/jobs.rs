@@ -7,7 +7,6 @@ use gpulore_model::{Grouping, JobKey, Metric, PresentQuery, ProcessFilter, Usage
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
 use crate::context::Context;
 use crate::envelope::Envelope;
 use crate::jobs::{
@@ -17,6 +16,7 @@ use crate::period::{Period, Scope, Span};
 use crate::question::Question;
 use crate::render::{Csv, Table, Text, ranges};
 use crate::rows::{Rows, Wording, row_limit};
+use crate::{Error, as_printed};
 
 /// Each row's outcome takes reads of its own.
 const MOST_JOBS: usize = 500;
@@ -37,9 +37,10 @@ pub(crate) struct Arguments {
     limit: Option<u32>,
 }
 
-#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-enum Sort {
+#[non_exhaustive]
+pub enum Sort {
     Recent,
     GpuHours,
     Unused,
@@ -50,9 +51,21 @@ enum Sort {
 pub struct Answer {
     #[serde(flatten)]
     pub span: Span,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sort: Option<Sort>,
     /// Before the limit.
     pub count: usize,
     pub jobs: Rows<JobSummary>,
+}
+
+impl Sort {
+    fn heading(self) -> &'static str {
+        match self {
+            Self::Recent => "STARTED",
+            Self::GpuHours => "GPU-h",
+            Self::Unused => "UNUSED",
+        }
+    }
 }
 
 impl Question for Jobs {
@@ -94,7 +107,7 @@ impl Question for Jobs {
             ids = ids.knowing(&sightings);
         }
         sightings.retain(|sighting| period.job.as_ref().is_none_or(|job| job.key == sighting.key));
-        let filter = ProcessFilter { name, ..filter };
+        let filter = ProcessFilter { name: name.as_deref().map(as_printed::program), ..filter };
         if let Some(part) = filter.name.as_ref().map(|name| name.to_lowercase()) {
             let by_program = all.sightings(&gpus, window, &filter)?;
             let by_program: HashSet<&JobKey> = by_program.iter().map(|sighting| &sighting.key).collect();
@@ -124,7 +137,7 @@ impl Question for Jobs {
         let rows = jobs.iter().zip(uses).map(|(job, uses)| JobSummary::new(context, job, &uses, &ends));
         let rows = rows.collect::<Result<_, _>>()?;
         let wording = Wording { field: "jobs", kept, remedy: "raise limit, or narrow by user, name or window" };
-        Ok(Answer { span: period.span(), count, jobs: Rows::first_of(context, count, rows, wording) })
+        Ok(Answer { span: period.span(), sort: Some(sort), count, jobs: Rows::first_of(context, count, rows, wording) })
     }
 
     fn text(answer: &Envelope<Answer>) -> Text {
@@ -145,7 +158,8 @@ impl Question for Jobs {
             .if_known()
             .right("UTIL %", |job| job.mean_utilization_percent)
             .right("PEAK MiB", |job| job.peak_memory_mib)
-            .spare(&["UNUSED", "GPU-h", "PROGRAM", "PEAK MiB", "STARTED", "GPUS"]);
+            .spare(&["UNUSED", "GPU-h", "PROGRAM", "PEAK MiB", "GPUS", "STARTED", "UTIL %", "TOOK"])
+            .sorted_by(answer.sort.map(Sort::heading));
         answer.span.text().paragraph(table.or("No job was recorded."))
     }
 

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use gpulore_model::time::{MINUTE_MS, SECOND_MS};
 use gpulore_model::{
-    Label, Matching, Metric, Page, PresentQuery, ProcessFilter, ProcessOrder, ProcessQuery, ProcessRecord,
-    ProcessState, Steps, Timestamp, Vitals, Window,
+    Metric, Page, PresentQuery, ProcessFilter, ProcessOrder, ProcessQuery, ProcessRecord, ProcessState, Steps,
+    Timestamp, Vitals, Window,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -20,7 +20,7 @@ use crate::question::Question;
 use crate::render::{Bars, Cell, Csv, Text};
 use crate::rows::{ProcessName, Rows, Wording, row_limit};
 use crate::series::{AGENT_SERIES_BYTES, Grid, MAX_POINTS, column, mean_points};
-use crate::{Error, trend};
+use crate::{Error, as_printed, trend};
 
 /// Every framework allocates as it starts, which is no growth.
 const START_UP_MS: i64 = 5 * MINUTE_MS;
@@ -119,7 +119,7 @@ impl Question for ProcessHistory {
         }
         let mig_uuid = period.gpus.iter().find(|gpu| gpu.is_mig()).and_then(|gpu| gpu.info.uuid.clone());
         let of_the_job = period.job.as_ref().map(Job::filter).unwrap_or_default();
-        let filter = as_printed(ProcessFilter {
+        let filter = as_printed::filter(ProcessFilter {
             mig_uuid,
             pid: filter.pid.or(of_the_job.pid),
             label: of_the_job.label,
@@ -221,34 +221,6 @@ impl Cell for LastSeen<'_> {
     fn brief(&self) -> String {
         if self.0.running == Some(true) { self.cell() } else { self.0.last_seen.brief() }
     }
-}
-
-/// Takes a pod, a Slurm job or a program as gpulore prints it: `pod search/embedder-0`, `slurm:63680`, `python tr…`.
-fn as_printed(mut filter: ProcessFilter) -> ProcessFilter {
-    let without = |prefixes: [&str; 2], text: String| {
-        prefixes.iter().find_map(|prefix| text.strip_prefix(prefix)).unwrap_or(&text).to_owned()
-    };
-    filter.slurm_job = filter.slurm_job.map(|job| without(["job ", "slurm:"], job));
-    if filter.label.is_none() {
-        let task = filter.slurm_job.take_if(|job| job.contains('_'));
-        filter.label = task.map(|task| (Label::SlurmArrayTask, Matching::Whole, task));
-    }
-    // An interpreter and its script are printed as one, and stored apart.
-    let script = |name: &str| {
-        name.split_once(' ').filter(|(_, script)| script.contains(['.', '…'])).map(|pair| pair.1.to_owned())
-    };
-    filter.name = filter.name.map(|name| script(&name).unwrap_or(name).trim_end_matches('…').into());
-    if let Some(pod) = filter.pod.take().map(|pod| without(["pod ", "pod:"], pod)) {
-        let (namespace, name) =
-            pod.split_once('/').map_or((None, pod.as_str()), |(namespace, name)| (Some(namespace), name));
-        match name.strip_suffix('…').filter(|_| filter.label.is_none()) {
-            Some(start) => filter.label = Some((Label::Pod, Matching::Prefix, start.into())),
-            None => filter.pod = Some(name.into()),
-        }
-        filter.label =
-            filter.label.or(namespace.map(|namespace| (Label::Namespace, Matching::Whole, namespace.into())));
-    }
-    filter
 }
 
 type Growing = Page<(ProcessRecord, Option<f64>)>;

@@ -23,7 +23,8 @@ type Amounts = gpulore_model::Usage;
 const OTHER: &str = "other";
 
 /// A GPU's key is its UUID, which its index stands in for.
-const SPARE: [&str; 6] = ["KEY", "IDLE GPU-h", "kWh", "ALLOCATED GPU-h", "UNUSED COST", "BUSY GPU-h"];
+const SPARE: [&str; 8] =
+    ["KEY", "IDLE GPU-h", "kWh", "ALLOCATED GPU-h", "BUSY GPU-h", "HELD GPU-h", "UNUSED GPU-h", "UNUSED COST"];
 
 pub(crate) struct Usage;
 
@@ -45,9 +46,10 @@ pub(crate) struct Arguments {
     price_per_gpu_hour: Option<f64>,
 }
 
-#[derive(Clone, Copy, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-enum Sort {
+#[non_exhaustive]
+pub enum Sort {
     Held,
     Idle,
     Energy,
@@ -56,6 +58,16 @@ enum Sort {
 }
 
 impl Sort {
+    fn heading(self) -> &'static str {
+        match self {
+            Self::Held => "HELD GPU-h",
+            Self::Idle => "IDLE GPU-h",
+            Self::Energy => "kWh",
+            Self::Unused => "UNUSED GPU-h",
+            Self::Cost => "COST",
+        }
+    }
+
     fn rank(self, amounts: &Amounts) -> f64 {
         let amount = match self {
             Self::Held => amounts.held_ms.or(amounts.allocated_ms).or(amounts.busy_ms),
@@ -76,6 +88,8 @@ pub struct Answer {
     pub group_by: Grouping,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub then_by: Option<Grouping>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sort: Option<Sort>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub price_per_gpu_hour: Option<Number>,
     pub total: UsageFigures,
@@ -214,6 +228,7 @@ impl Question for Usage {
             span: period.span(),
             group_by,
             then_by,
+            sort,
             price_per_gpu_hour: price,
             total: UsageFigures::new(total, price),
             count,
@@ -249,7 +264,8 @@ impl Question for Usage {
             .if_known()
             .right("UNUSED COST", |group| money(group.figures.unused_cost))
             .if_known()
-            .spare(if answer.group_by == Grouping::Gpu { &SPARE } else { &SPARE[1..] });
+            .spare(if answer.group_by == Grouping::Gpu { &SPARE } else { &SPARE[1..] })
+            .sorted_by(Some(answer.sort.unwrap_or(Sort::Held).heading()));
         answer.span.text().paragraph(table.or(""))
     }
 

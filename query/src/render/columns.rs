@@ -17,7 +17,7 @@ const NARROWEST: usize = 8;
 pub(crate) struct Columns {
     pub(super) columns: Vec<Column>,
     /// Headings, the least useful first.
-    pub(super) spare: &'static [&'static str],
+    pub(super) spare: Vec<&'static str>,
     /// The column of hosts and its place, if it was left out because all rows have the same.
     pub(super) lone_host: Option<(usize, Column)>,
 }
@@ -124,7 +124,7 @@ impl Columns {
     fn fit(&self, room: usize) -> Vec<Fitted<'_>> {
         let mut fitted: Vec<_> = self.columns.iter().map(|column| Fitted::whole(column, true)).collect();
         fitted.iter_mut().for_each(|own| own.width = own.needed.min(own.column.kind.enough()));
-        for spare in self.spare {
+        for spare in &self.spare {
             if total(&fitted) > room {
                 fitted.retain(|own| own.column.heading != *spare);
             }

@@ -8,13 +8,13 @@ use super::columns::{Column, Columns, Content, Kind};
 pub(crate) struct Table<'a, R> {
     rows: &'a [R],
     columns: Vec<Column>,
-    spare: &'static [&'static str],
+    spare: Vec<&'static str>,
     lone_host: Option<(usize, Column)>,
 }
 
 impl<'a, R> Table<'a, R> {
     pub fn of(rows: &'a [R]) -> Self {
-        Self { rows, columns: Vec::new(), spare: &[], lone_host: None }
+        Self { rows, columns: Vec::new(), spare: Vec::new(), lone_host: None }
     }
 
     /// A column of hosts, if the rows have several or are a fleet's.
@@ -64,8 +64,14 @@ impl<'a, R> Table<'a, R> {
     }
 
     /// The columns that a narrow terminal can do without, the least useful first.
-    pub fn spare(self, headings: &'static [&'static str]) -> Self {
-        Self { spare: headings, ..self }
+    pub fn spare(self, headings: &[&'static str]) -> Self {
+        Self { spare: headings.into(), ..self }
+    }
+
+    /// Keeps the column by which the rows are ranked, though it is spare.
+    pub fn sorted_by(mut self, heading: Option<&str>) -> Self {
+        self.spare.retain(|spare| Some(*spare) != heading);
+        self
     }
 
     fn add(mut self, heading: &'static str, kind: Kind, cell: impl Fn(&'a R) -> Content) -> Self {

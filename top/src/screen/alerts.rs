@@ -30,12 +30,13 @@ pub(super) fn lines(app: &App, width: u16) -> Vec<Line<'static>> {
     }
     let Some(moment) = &app.moment else { return lines };
     if let Err(error) = &moment.gpus {
+        let recorded = app
+            .recorded
+            .map(|all| format!("Press a for what is recorded: {} to {}.", all.start.to_local(), all.end.to_local()));
+        lines.extend(recorded.iter().flat_map(|text| paragraph(text)).map(|line| Line::from(line).bold()));
         lines.extend(paragraph(&error.message).into_iter().map(|line| Line::from(line).red()));
     }
-    let findings = app.findings().and_then(|findings| findings.as_ref().ok()).map(|answer| &answer.findings.items);
-    let now = app.view.timeline.now;
-    let findings = findings.into_iter().flatten().filter_map(|finding| finding_line(app, finding, now));
-    let findings: Vec<Line> = findings.collect();
+    let findings: Vec<Line> = holding(app).map(|(finding, since)| finding_line(app, finding, since)).collect();
     let all_is_well = (findings.is_empty() && lines.is_empty()).then(|| without_findings(app)).flatten();
     lines.extend(findings);
     let mut notes: Vec<&String> = moment.gpus.iter().flat_map(caveats).collect();
@@ -70,25 +71,35 @@ fn place(app: &App, gpu: &GpuName) -> String {
     if parts.is_empty() { String::new() } else { format!(" on {}", parts.join(" of ")) }
 }
 
-/// `None` unless it holds at the moment.
-fn finding_line(app: &App, finding: &diagnose::Row, now: Timestamp) -> Option<Line<'static>> {
-    let at = app.shown_at().unwrap_or(now);
-    let holds = |since: Timestamp, end: Option<Timestamp>| {
-        since <= at && end.is_none_or(|end| at < end || (end == since && at < since + SHORTEST_SHOWN_MS))
+/// The findings that hold at the moment, each with the start of its episode.
+pub(super) fn holding(app: &App) -> impl Iterator<Item = (&diagnose::Row, Timestamp)> {
+    let at = app.shown_at().unwrap_or(app.view.timeline.now);
+    let is_live = app.shown_at().is_none();
+    let holds = move |(since, end): &(Timestamp, Option<Timestamp>)| {
+        *since <= at && end.is_none_or(|end| at < end || (end == *since && at < end + SHORTEST_SHOWN_MS))
     };
-    let is_latest = (finding.active && app.shown_at().is_none()) || holds(finding.since, finding.ended_at);
+    let answer = app.findings().and_then(|findings| findings.as_ref().ok());
+    answer.into_iter().flat_map(|answer| &answer.findings.items).filter_map(move |finding| {
+        let earlier = finding.episodes.iter().map(|episode| (episode.since, episode.ended_at));
+        let held = [(finding.since, finding.ended_at)].into_iter().chain(earlier).find(holds).map(|(since, _)| since);
+        // Another machine's clock may be ahead.
+        Some((finding, held.or((finding.active && is_live).then_some(finding.since))?))
+    })
+}
+
+fn finding_line(app: &App, finding: &diagnose::Row, since: Timestamp) -> Line<'static> {
     // The summary tells of the latest episode alone.
-    let text = match finding.episodes.iter().find(|episode| holds(episode.since, episode.ended_at)) {
-        _ if is_latest => finding.summary.clone(),
-        Some(episode) => format!("{} since {}", finding.kind.title(), time_of_day(episode.since)),
-        None => return None,
+    let text = if since == finding.since {
+        finding.summary.clone()
+    } else {
+        format!("{} since {}", finding.kind.title(), time_of_day(since))
     };
     let names_its_place = text.starts_with("GPU ") && app.only_host().is_some();
     let place = if names_its_place { String::new() } else { place(app, &finding.gpu) };
     let label = format!(" {}{place}:", word(finding.severity).to_uppercase());
     let label = label.fg(severity_colour(finding.severity));
     let label = if finding.severity > Severity::Info { label.bold() } else { label };
-    Some(Line::from(vec![label, format!(" {text}").into()]))
+    Line::from(vec![label, format!(" {text}").into()])
 }
 
 /// Nothing is called well that was not observed and checked.

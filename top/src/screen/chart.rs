@@ -80,7 +80,7 @@ fn panel(app: &App, charted: Charted, mut area: Rect, buffer: &mut Buffer) {
         (Charted::HostCpu, _) if series > 1 => format!(", {how} of {series} hosts"),
         (Charted::HostCpu, _) => " of the host".into(),
         (_, None) if devices.iter().any(|device| device.gpu.mig.is_some()) => format!(", {how} of {series} devices"),
-        (_, None) if series != 1 => format!(", {how} of {series} GPUs"),
+        (_, None) if devices.len() != 1 => format!(", {how} of {series} GPU{}", if series == 1 { "" } else { "s" }),
         _ => devices
             .first()
             .and_then(|device| device.gpu.short())

@@ -1,14 +1,15 @@
 //! A row for each GPU or MIG instance, with its bars and a small chart.
 
-use gpulore_model::GpuStatus;
 use gpulore_model::exported::word;
 use gpulore_model::time::format_duration_ms;
+use gpulore_model::{FindingKind, GpuStatus, Timestamp};
 use gpulore_query::questions::gpus::Device;
 use ratatui::buffer::Buffer;
 use ratatui::layout::Rect;
 use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::{Line, Span};
 
+use super::alerts::holding;
 use super::chart::{colour_of, top_of};
 use super::parts::{GAP, UNKNOWN, gib, known, meter, put, rising, strain_colour, time_of_day};
 use super::table::{Column, Table};
@@ -53,8 +54,8 @@ fn columns(app: &App) -> Vec<Column<'_>> {
     let is_mixed = devices.windows(2).any(|pair| pair[0].gpu.name != pair[1].gpu.name && pair[1].gpu.mig.is_none());
     let widest_power = devices.iter().map(|device| power(device).width()).fold(8, usize::max) as u16;
     let utilization =
-        Column::new("UTILIZATION", NARROWEST_BAR + PERCENT_WIDTH, |row, width| utilization(&devices[row], width));
-    let memory = Column::new("MEMORY GiB", NARROWEST_BAR + GIB_WIDTH, |row, width| memory(&devices[row], width));
+        Column::new("UTILIZATION", NARROWEST_BAR + PERCENT_WIDTH, |row, width| utilization(app, &devices[row], width));
+    let memory = Column::new("MEMORY GiB", NARROWEST_BAR + GIB_WIDTH, |row, width| memory(app, &devices[row], width));
     let columns = [
         text("HOST", 12, |device| device.gpu.host.clone()).filter(|_| app.only_host().is_none()),
         text("GPU", 12, |device| device.gpu.short()),
@@ -93,8 +94,20 @@ fn power(device: &Device) -> Line<'static> {
     [Span::from(known(device.power_draw_watts))].into_iter().chain(limit).collect()
 }
 
-fn utilization(device: &Device, width: u16) -> Line<'static> {
-    match device.status {
+/// Its status, and since when it has had no reading. A past moment has only `unobserved`, and the findings say why.
+fn status(app: &App, device: &Device) -> (GpuStatus, Option<Timestamp>) {
+    let mut own = holding(app).filter(|(finding, _)| GpuKey::of(&finding.gpu) == GpuKey::physical(&device.gpu));
+    let cause = own.find_map(|(finding, since)| match finding.kind {
+        FindingKind::GpuLost => Some((GpuStatus::Lost, Some(since))),
+        FindingKind::GpuUnresponsive => Some((GpuStatus::Stale, Some(since))),
+        _ => None,
+    });
+    cause.filter(|_| device.status == GpuStatus::Unobserved).unwrap_or((device.status, device.last_seen))
+}
+
+fn utilization(app: &App, device: &Device, width: u16) -> Line<'static> {
+    let (status, _) = status(app, device);
+    match status {
         GpuStatus::Ok => {
             // The driver has no utilization for a MIG instance, only the activity of its multiprocessors.
             let percent = device.gpu_utilization_percent.or(device.sm_active_percent);
@@ -104,15 +117,15 @@ fn utilization(device: &Device, width: u16) -> Line<'static> {
             line
         }
         GpuStatus::Lost | GpuStatus::Missing | GpuStatus::Stale => {
-            format!(" {} ", word(device.status).to_uppercase()).red().reversed().bold().into()
+            format!(" {} ", word(status).to_uppercase()).red().reversed().bold().into()
         }
         other => word(other).dim().into(),
     }
 }
 
-fn memory(device: &Device, width: u16) -> Line<'static> {
+fn memory(app: &App, device: &Device, width: u16) -> Line<'static> {
     if device.status != GpuStatus::Ok {
-        return device.last_seen.map(|at| format!("since {}", time_of_day(at)).into()).unwrap_or_default();
+        return status(app, device).1.map(|at| format!("since {}", time_of_day(at)).into()).unwrap_or_default();
     }
     let [used, total] = [device.memory_used_mib, device.memory_total_mib].map(|mib| mib.map(|mib| mib as f64));
     let share = used.zip(total).map(|(used, total)| used / total);

@@ -67,6 +67,23 @@ fn an_event_shows_the_second_before_it_with_the_job_that_it_killed() {
 }
 
 #[test]
+fn events_of_one_instant_are_all_visited_the_worst_first() {
+    let mut node = Node::default();
+    for (index, xid) in [(0, 48), (1, 31)] {
+        node.gpu(index, |_| State::busy(50.0, 0.0));
+        let gpu = GpuKey::local(&format!("GPU-{index}"));
+        node.record(Record::Event(Some(gpu), gpulore_model::xid::event(time(600), xid, None)));
+    }
+    let mut watcher = node.watch(80, 24);
+    for (key, shown) in
+        [("e", "0: XID 48"), ("e", "1: XID 31"), ("e", "No earlier"), ("E", "0: XID 48"), ("E", "No later")]
+    {
+        let screen = watcher.type_in(key).screen();
+        assert!(screen.contains(shown), "{shown}: {screen}");
+    }
+}
+
+#[test]
 fn mig_instances_and_a_lost_gpu() {
     let mut node = Node::default();
     let inside = Process { mig_uuid: Some("MIG-3g.40gb".into()), ..python(4001, "ada", "train.py") };
