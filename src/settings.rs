@@ -252,7 +252,7 @@ pub enum Role {
     OneCommand,
     /// One command that changes the store, such as an import.
     Change,
-    /// Records for the moment that `gpulore health` takes.
+    /// Records for the moment that `gpulore health` or `gpulore free` takes.
     HealthCheck,
 }
 

@@ -133,8 +133,12 @@ impl<'a> Context<'a> {
 
     /// The same with the driver's state, which is known also when there is no driver.
     pub fn present_if_recording(&self, needed: &PresentQuery) -> Option<Present> {
-        let present = || Present::of(self.live, self.snapshot(needed).unwrap_or_default(), self.recorder.clock);
-        self.recorder.knows_the_present().then(present)
+        self.recorder.knows_the_present().then(|| self.present(needed))
+    }
+
+    /// For a live question.
+    pub fn present(&self, needed: &PresentQuery) -> Present {
+        Present::of(self.live, self.snapshot(needed).unwrap_or_default(), self.recorder.clock)
     }
 
     /// Reads the time that was given for the argument `name`.

@@ -23,7 +23,10 @@ pub fn run(settings: &Settings, asked: Asked) -> anyhow::Result<i32> {
     let Asked { question, arguments, format, exit_code, wait_ms } = asked;
     let call = Call::new(arguments, Transport::Cli);
     let ask = || -> anyhow::Result<Result<String, Error>> {
-        Ok(match connect(settings, Role::OneCommand)? {
+        // Without a recorder, a GPU is offered only after the look that `health` takes, if the store allows that.
+        let checking =
+            (question.has_ids() && !settings.source.demo).then(|| Connection::open_as(settings, Role::HealthCheck));
+        Ok(match checking.and_then(Result::ok).map_or_else(|| connect(settings, Role::OneCommand), Ok)? {
             Connection::Remote(remote) => Audit::new(settings, Role::OneCommand)?
                 .question(question, &call, || gpulore_query::Answerer::ask(&remote, question, &call)),
             own => own.backend().ask(question, &call),

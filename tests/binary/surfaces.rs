@@ -127,6 +127,16 @@ fn only_a_gpu_with_room_is_offered_and_a_script_can_wait_for_one() {
 }
 
 #[test]
+fn without_a_recorder_a_broken_gpu_is_not_offered_and_a_busy_one_comes_last() {
+    let node = Node::new(
+        "gpus=3; gpu*.util=0; gpu*.mem_used_mib=100; gpu0.recovery_action=1; gpu1.util=100; gpu1.mem_used_mib=0",
+    );
+    let answer = node.cli(&["free"]);
+    assert_eq!(column(&answer["gpus"], "index"), json!([2, 1]), "{answer}");
+    assert_eq!(answer["passed_over"][0]["reason"], "it is unhealthy: reset_required (reset_gpu)");
+}
+
+#[test]
 fn local_times_are_read_in_the_clients_zone_and_an_ambiguous_one_is_refused() {
     let mut node = Node::serving("");
     assert_eq!(node.ask("peak?end=2026-03-01+14:05")["end"], "2026-03-01T14:05:00Z");

@@ -6,12 +6,13 @@ use std::rc::Rc;
 
 use gpulore_model::time::MINUTE_MS;
 use gpulore_model::{
-    Aggregate, Allocations, Cause, Detail, Event, EventKind, Gpu, GpuStatus, LiveGpu, Metric, Process, ProcessRecord,
-    ReadError, Reading, SeriesRef, Step, Timestamp, Window, text,
+    Aggregate, Allocations, Cause, Detail, Episode, Event, EventKind, Gpu, GpuStatus, LiveGpu, Metric, Process,
+    ProcessRecord, ReadError, Reading, SeriesRef, Step, Timestamp, Window, text,
 };
 
 use super::inquiry::Inquiry;
 use super::timeline::{self, Run, Timeline, Track};
+use crate::blame;
 
 /// The XID by which the driver reports a change in the recovery that it asks for. Each takes the place of the last.
 pub const RECOVERY_CHANGED: u32 = 154;
@@ -140,6 +141,14 @@ impl Case<'_> {
             stretches.push(Raised { since: self.inquiry.now, ended_at: None, highest });
         }
         Ok(stretches)
+    }
+
+    /// Names the one job that each of these faults of the hardware hit as it began.
+    pub fn with_their_jobs(&self, mut episodes: Vec<Episode>) -> Result<Vec<Episode>, ReadError> {
+        for episode in &mut episodes {
+            episode.process = blame::only_job(self.inquiry.reader, self.gpu.id, episode.since)?;
+        }
+        Ok(episodes)
     }
 
     pub fn main_holder(&self, slot: usize) -> Option<&ProcessRecord> {

@@ -4,15 +4,17 @@
 //! since CUDA spins while it waits. So the host is blamed only beside GPUs that have room.
 
 use gpulore_model::time::{MINUTE_MS, SECOND_MS, format_duration_ms};
-use gpulore_model::{Episode, FindingKind, JobAccount, Severity, TreeUsage, Window};
+use gpulore_model::{Episode, FindingKind, Gpu, JobAccount, Severity, TreeUsage, Window};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::job::Job;
+use super::sharing::{Share, Sharing};
 use super::summary::Use;
 use super::timeline::Timeline;
 use crate::breakdown::sum;
 use crate::number::Number;
+use crate::select::named;
 
 /// Less work than this shows no pattern.
 const SHORTEST_WORK_MS: i64 = 10 * SECOND_MS;
@@ -28,8 +30,10 @@ const WAITING_FOR_IO_PERCENT: f64 = 30.0;
 const PAUSED_SHARE: f64 = 0.2;
 /// Of the job's duration.
 const SLOWED_SHARE: f64 = 0.2;
-/// A job that is charged less than this share of its time on a GPU has had to split it.
-const OWN_SHARE: f64 = 0.75;
+/// Of the memory in use on a shared GPU.
+const SMALL_SHARE: f64 = 0.1;
+/// A GPU below the first only holds a context, if another of the job's is above the second.
+const STRAY_PERCENTS: [f64; 2] = [1.0, 10.0];
 /// Of utilization and of memory, both.
 const LIGHT_PERCENT: f64 = 50.0;
 
@@ -98,6 +102,7 @@ pub(crate) struct Evidence<'a> {
     pub timeline: &'a Timeline,
     pub cpu: &'a Cpu,
     pub episodes: &'a [&'a Episode],
+    pub sharing: Option<&'a Sharing>,
     pub is_running: bool,
     /// Its peak as a share of its fullest GPU's memory.
     pub memory_percent: Option<f64>,
@@ -202,6 +207,9 @@ impl Evidence<'_> {
         } else if untouched > 0 {
             let evidence = format!("It never used {untouched} of the {} GPUs that it was given.", self.job.gpus.len());
             (evidence, "Ask for fewer GPUs, or start one rank for each, as torchrun --nproc-per-node does.")
+        } else if let Some(strays) = self.strays() {
+            let evidence = format!("It held memory on {strays} and never worked there.");
+            (evidence, "Show it only the GPUs that it uses (CUDA_VISIBLE_DEVICES), or start one rank for each.")
         } else if 2 * idle_tail_ms > self.duration_ms() && idle_tail_ms >= SHORTEST_WORK_MS {
             let evidence = format!("It held its GPUs for {} after its last work.", length(idle_tail_ms));
             (evidence, "End the job when its work is done, and do what follows without a GPU.")
@@ -209,6 +217,16 @@ impl Evidence<'_> {
             return None;
         };
         found(BottleneckKind::Unused, evidence, advice)
+    }
+
+    /// The GPUs on which it has only a context, as frameworks leave on every one that they can see.
+    fn strays(&self) -> Option<String> {
+        let [idle_percent, working_percent] = STRAY_PERCENTS;
+        let percent = |of_a_gpu: &Use| Use::utilization(of_a_gpu.usage).map(|percent| percent.0);
+        let works = self.uses.iter().any(|of_a_gpu| percent(of_a_gpu) >= Some(working_percent));
+        let idle = self.uses.iter().filter(|of_a_gpu| percent(of_a_gpu).is_some_and(|percent| percent < idle_percent));
+        let strays: Vec<&Gpu> = idle.map(|of_a_gpu| &of_a_gpu.gpu).collect();
+        (works && !strays.is_empty() && self.active_ms() >= SHORTEST_WORK_MS).then(|| named(&strays, &self.job.gpus))
     }
 
     fn too_little_work(&self) -> Option<Bottleneck> {
@@ -300,21 +318,26 @@ impl Evidence<'_> {
     }
 
     fn shared(&self) -> Option<Bottleneck> {
-        let own_share = |Use { gpu, usage, .. }: &Use| {
-            let observed_ms = self.job.presence_on(gpu)?.length_ms() - self.timeline.unobserved_ms;
-            let mut lives: Vec<_> =
-                self.job.records_on(gpu.id).map(|record| record.first_seen..record.last_seen).collect();
-            lives.sort_by_key(|life| life.start);
-            // Between its processes a job is not charged either, and nobody is in its way.
-            let is_unbroken =
-                lives.iter().try_fold(lives.first()?.end, |end, life| (life.start <= end).then_some(end.max(life.end)));
-            let share = usage.held_ms? / observed_ms.max(1) as f64;
-            (is_unbroken.is_some() && share < OWN_SHARE).then(|| (gpu.label(), share))
+        let Sharing { gpu, share } = self.sharing.filter(|_| self.utilization() >= BUSY_PERCENT)?;
+        let (kind, evidence) = match *share {
+            Share::OfWork(share) => (
+                BottleneckKind::SharedGpu,
+                format!(
+                    "{gpu} was kept busy, but other jobs were on it too: this one's share was {:.0}%.",
+                    100.0 * share
+                ),
+            ),
+            // A neighbour that small is more likely an idle notebook than a rival.
+            Share::OfMemory(share) if share > 1.0 - SMALL_SHARE => return None,
+            Share::OfMemory(share) => (
+                if share < SMALL_SHARE { BottleneckKind::Unknown } else { BottleneckKind::SharedGpu },
+                format!(
+                    "{gpu} was kept busy while other jobs held {:.0}% of the memory in use. Whose work it was is not known.",
+                    100.0 * (1.0 - share)
+                ),
+            ),
         };
-        let (gpu, share) = self.uses.iter().find_map(own_share).filter(|_| self.utilization() >= BUSY_PERCENT)?;
-        let evidence =
-            format!("{gpu} was kept busy, but other jobs were on it too: this one's share was {:.0}%.", 100.0 * share);
-        found(BottleneckKind::SharedGpu, evidence, "Move it to a GPU of its own; `gpulore free` finds one.")
+        found(kind, evidence, "Move it to a GPU of its own; `gpulore free` finds one.")
     }
 
     fn busy(&self) -> Option<Bottleneck> {

@@ -57,10 +57,11 @@ impl Chart {
             of_processes(context, job, &used, steps)?
         };
         let fullest = |index: usize| memory.iter().filter_map(|series| *series.get(index)?).reduce(f64::max);
+        let points = if used.is_empty() { 0 } else { steps.count() };
         Ok(Self {
             grid: Grid::bounded(context, steps, 2),
-            utilization_percent: (0..steps.count()).map(mean).collect(),
-            memory_mib: (0..steps.count()).map(|index| fullest(index).map(|mib| Number(mib.round()))).collect(),
+            utilization_percent: (0..points).map(mean).collect(),
+            memory_mib: (0..points).map(|index| fullest(index).map(|mib| Number(mib.round()))).collect(),
         })
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use gpulore_model::time::{HOUR_MS, SECOND_MS};
 use gpulore_model::{
-    Allocation, Gpu, GpuId, JobAccount, JobKey, JobKind, Label, Matching, Process, ProcessFilter, ProcessKind,
+    Allocation, Gpu, GpuId, JobAccount, JobEnd, JobKey, JobKind, Label, Matching, Process, ProcessFilter, ProcessKind,
     ProcessRecord, Timestamp, Window,
 };
 
@@ -104,6 +104,32 @@ impl Job {
         let uuid = gpu.info.uuid.as_deref()?;
         let own = self.allocations.iter().filter(|allocation| allocation.has_gpu(uuid));
         own.map(|allocation| stretch(allocation.since, allocation.until)).reduce(Window::union)
+    }
+
+    /// The UUIDs of its MIG instances of `gpu`, that of its largest process first.
+    pub fn instances_on<'a>(&'a self, gpu: &'a Gpu) -> impl Iterator<Item = &'a str> {
+        let is_of_it = move |own: &&Allocation| gpu.info.uuid.as_deref().is_some_and(|uuid| own.has_gpu(uuid));
+        let allocated = self.allocations.iter().filter(is_of_it).flat_map(|own| &own.mig_uuids);
+        self.records_on(gpu.id)
+            .filter_map(|record| record.process.mig_uuid.as_ref())
+            .chain(allocated)
+            .map(String::as_str)
+    }
+
+    /// What its memory on `gpu` is bounded by: its MIG instance, or else the GPU.
+    pub fn device_on<'a>(&self, gpu: &'a Gpu, inventory: &'a [Gpu]) -> &'a Gpu {
+        let instance = |uuid: &str| inventory.iter().find(|it| it.is_instance_of(gpu) && it.has_uuid(uuid));
+        self.instances_on(gpu).find_map(instance).unwrap_or(gpu)
+    }
+
+    /// Whether its command was ended by a hang-up, Ctrl-C or a plain `kill`, as a shell reports those too.
+    pub fn was_interrupted(&self) -> bool {
+        const SIGNALS: [i32; 3] = [1, 2, 15];
+        match self.accounts.last().and_then(|account| account.end) {
+            Some(JobEnd::Killed { signal }) => SIGNALS.contains(&signal),
+            Some(JobEnd::Exited { code }) => SIGNALS.contains(&code.saturating_sub(128)),
+            _ => false,
+        }
     }
 
     pub fn user(&self) -> Option<String> {

@@ -57,7 +57,10 @@ fn named(all: &Catalogue, text: &str) -> Result<Option<Job>, Error> {
         }
     }
     if found.is_empty() {
-        found.extend(latest_of_a_script(all, text)?.map(|latest| (latest.sighting.key.clone(), latest)));
+        // A label may itself begin as an id does.
+        let labelled = if text.contains(':') { latest_named(all, JobKind::Run, text)? } else { None };
+        let latest = if labelled.is_some() { labelled } else { latest_of_a_script(all, text)? };
+        found.extend(latest.map(|latest| (latest.sighting.key.clone(), latest)));
     }
     if found.len() > 1 {
         let ids: Vec<String> = found.values().map(|found| inert(&found.reading)).collect();
@@ -119,6 +122,9 @@ fn latest_of_a_script(all: &Catalogue, script: &str) -> Result<Option<Match>, Er
 fn last(all: &Catalogue) -> Result<Job, Error> {
     let user = all.context.user_name();
     let mut job = started_last(all, &ProcessFilter { user: user.clone(), ..ProcessFilter::default() })?;
+    if user.is_none() {
+        all.context.note("This is the last job of any user; `jobs` lists the others.");
+    }
     if let Some(user) = user.filter(|_| job.is_none()) {
         job = started_last(all, &ProcessFilter::default())?;
         all.context.note(format!("No job of {} is stored, so this is the last of anyone's.", inert(&user)));

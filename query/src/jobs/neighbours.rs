@@ -1,5 +1,7 @@
 //! The other jobs that were on a job's GPU while it was.
 
+use std::collections::HashSet;
+
 use gpulore_model::time::DAY_MS;
 use gpulore_model::{Allocation, Gpu, JobKey, Window};
 
@@ -20,11 +22,15 @@ pub(crate) fn neighbours(all: &Catalogue, job: &Job, gpu: &Gpu) -> Result<Vec<Jo
     if found.total > MOST_READ && window != meanwhile {
         found = all.latest_on(gpu, meanwhile, MOST_READ)?;
     }
+    // MIG instances share neither memory nor work.
+    let instances: HashSet<&str> = job.instances_on(gpu).collect();
     let is_another = |Sighting { key, process, .. }: &Sighting| {
         // A run inside a Slurm job or a pod is no neighbour of it, nor the other way round.
         let around = Allocation::new(key.clone(), Vec::new(), meanwhile.start);
         let is_around = job.records.iter().any(|record| around.has_process(&record.process));
-        *key != job.key && !job.has(gpu.id, process) && !is_around
+        let is_beside =
+            instances.is_empty() || process.mig_uuid.as_deref().is_some_and(|uuid| instances.contains(uuid));
+        is_beside && *key != job.key && !job.has(gpu.id, process) && !is_around
     };
     let beside =
         found.items.into_iter().filter(|other| other.window.intersect(meanwhile).is_some() && is_another(other));

@@ -1,10 +1,11 @@
 //! How a job ended. A fault is named only if it hit the job as that ended, and a run that exits with 0 has succeeded
 //! whatever else happened.
 
+use gpulore_model::text::inert;
 use gpulore_model::time::{HOUR_MS, SECOND_MS};
 use gpulore_model::{
     Aggregate, Detail, Episode, EventKind, EventQuery, EventRecord, FindingKind, Gpu, GpuId, JobEnd, JobKind,
-    ListDetail, Metric, PresentQuery, SeriesRef, Severity, Timestamp, Window,
+    ListDetail, Metric, PresentQuery, SeriesRef, Severity, Steps, Timestamp, Window,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -77,11 +78,14 @@ impl<'a> Ends<'a> {
         let is_released = job.allocations.iter().max_by_key(|own| own.until).map(|last| last.has_ended);
         // Whatever outlasts its processes on the GPUs must be seen to end too.
         let has_left = || {
-            let last = last.filter(|last| {
-                job.window.end - last.at <= AROUND_THE_END_MS.max(2 * last.interval_ms) && !running.contains(&None)
-            });
-            last.map_or(Ok(false), |last| last.was_followed(context))
+            let last = last.filter(|last| job.window.end - last.at <= AROUND_THE_END_MS.max(2 * last.interval_ms));
+            last.map_or(Ok(false), |last| last.was_followed(context, job))
         };
+        if exit_code.is_some() && running.contains(&Some(true)) {
+            let id = inert(&job.id);
+            context
+                .note(format!("The command of {id} has ended, but a process of it is still on a GPU, and is counted."));
+        }
         let outcome = if exit_code == Some(0) {
             Outcome::Succeeded
         } else if exit_code.is_none() && (running.contains(&Some(true)) || is_watched || is_allocated) {
@@ -90,7 +94,7 @@ impl<'a> Ends<'a> {
             fault
         } else if job.accounts.iter().any(|account| account.host_oom_kill) {
             Outcome::HostOomKill
-        } else if self.ran_out_of_memory(context, job, last)? {
+        } else if !job.was_interrupted() && self.ran_out_of_memory(context, job, last)? {
             Outcome::LikelyGpuOom
         } else if exit_code.is_some() {
             Outcome::Failed
@@ -145,8 +149,10 @@ impl<'a> Ends<'a> {
             return Ok(episodes.iter().any(is_its_death));
         }
         let metrics = [Metric::MemoryUsed, Metric::MemoryTotal];
-        let series: Vec<_> =
-            job.used_gpus().flat_map(|gpu| metrics.map(|metric| SeriesRef::of_gpu(gpu.id, metric))).collect();
+        let series: Vec<_> = job
+            .used_gpus()
+            .flat_map(|gpu| metrics.map(|metric| SeriesRef::of_gpu(job.device_on(gpu, self.inventory).id, metric)))
+            .collect();
         let peaks = context.querier()?.aggregates(&series, window, Detail::Max)?;
         let is_nearly_full = |[used, total]: &[Aggregate; 2]| {
             used.max
@@ -165,6 +171,7 @@ struct LastList {
     at: Timestamp,
     /// As it was then.
     interval_ms: i64,
+    memory_mib: Option<f64>,
 }
 
 impl LastList {
@@ -179,7 +186,7 @@ impl LastList {
             interval_ms =
                 then.filter(|then| then.samples > 0 && !then.widened).map_or(interval_ms, |then| then.resolution_ms);
         }
-        Ok(Some(Self { gpu: gpu.id, at: last.last_seen, interval_ms }))
+        Ok(Some(Self { gpu: gpu.id, at: last.last_seen, interval_ms, memory_mib: last.last_memory_mib }))
     }
 
     /// The first rank to die takes the others with it only after a while.
@@ -188,10 +195,20 @@ impl LastList {
     }
 
     /// Whether process lists went on right after it. Otherwise the job left during a gap.
-    fn was_followed(self, context: &Context) -> Result<bool, Error> {
+    fn was_followed(self, context: &Context, job: &Job) -> Result<bool, Error> {
         let querier = context.querier()?;
         let just_after = (self.at + self.interval_ms * 3 / 2).min(context.now);
-        if querier.lists_at(&[(self.gpu, just_after)], ListDetail::Memory)?.pop().flatten().is_some() {
+        if let Some(list) = querier.lists_at(&[(self.gpu, just_after)], ListDetail::Memory)?.pop().flatten() {
+            return Ok(!list.iter().any(|row| job.has(self.gpu, &row.process)));
+        }
+        // nvidia-smi logs no row for a GPU without processes, but the GPU's own log shows the memory go.
+        let used = [SeriesRef::of_gpu(self.gpu, Metric::MemoryUsed)];
+        let around = Window::new(self.at - self.interval_ms, self.at + 3 * self.interval_ms);
+        let fall = querier.steps(&used, Steps { window: around, step_ms: self.interval_ms })?.concat();
+        let mut sampled = fall.iter().flatten();
+        let freed_mib = sampled.clone().map(|step| step.max).reduce(f64::max).zip(sampled.next_back());
+        if freed_mib.zip(self.memory_mib).is_some_and(|((most, last), own)| own > 0.0 && most - last.last >= own / 2.0)
+        {
             return Ok(true);
         }
         // Of an expired hour, it is only known whether it had any gap.

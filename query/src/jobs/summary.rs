@@ -50,6 +50,7 @@ pub struct JobSummary {
     /// The whole minutes in which it did no work at all on a GPU that it held or was allocated.
     pub unused_gpu_hours: Option<Number>,
     pub energy_kwh: Option<Number>,
+    /// That of its GPUs while it held them, a neighbour's work included.
     pub mean_utilization_percent: Option<Number>,
     /// Its own, on its fullest GPU.
     pub peak_memory_mib: Option<Number>,

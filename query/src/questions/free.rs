@@ -73,7 +73,7 @@ pub struct Offer {
     pub gpu: GpuName,
     /// At the peak of the last five minutes.
     pub memory_free_mib: Option<i64>,
-    /// It has been idle since this time or longer. Null if it has a compute process, or no history.
+    /// It has been idle since this time or longer. Null if it has work, a compute process or no history.
     pub idle_since: Option<Timestamp>,
 }
 
@@ -94,6 +94,7 @@ struct Candidate<'a> {
     holders: Option<usize>,
     /// Of any kind, a desktop's included.
     processes: usize,
+    is_busy: bool,
     used_mib: Option<f64>,
     free_mib: Option<f64>,
     idle_since: Option<Timestamp>,
@@ -252,6 +253,7 @@ fn candidates<'a>(context: &Context, moment: &'a Moment, inventory: &'a [Gpu]) -
             stored,
             holders: (holders > 0 || (list.is_ok() && is_whole) || is_empty).then_some(holders),
             processes: own.count(),
+            is_busy: state.value(Metric::GpuUtilization) >= Some(BUSY_PERCENT),
             used_mib: state.value(Metric::MemoryUsed),
             free_mib,
             idle_since: None,
@@ -264,11 +266,14 @@ fn candidates<'a>(context: &Context, moment: &'a Moment, inventory: &'a [Gpu]) -
 fn object_to_the_unhealthy(context: &Context, candidates: &mut [Candidate], inventory: &[Gpu]) -> Result<(), Error> {
     let mut gpus: Vec<Gpu> = candidates.iter().filter_map(|it| Some(physical(it.stored?, inventory).clone())).collect();
     gpus.dedup_by_key(|gpu| gpu.id);
-    let present = context.present_if_recording(&Which::default().present(&[]));
+    let present = context.present(&Which::default().present(&[]));
+    if !context.recorder.knows_the_present() && context.recorder.evaluator.is_none() {
+        context.incomplete("The store can only be read, so a GPU's faults may have gone unnoticed.");
+    }
     // A fleet's nodes report once a step, so the last moment alone would hold no report.
     let window = Window::new(context.now - PEAK_OF_MS, context.now + 1);
     let Report { mut episodes, unexamined, .. } =
-        findings::report(context, &gpus, inventory, window, present.as_ref(), examine_hardware)?;
+        findings::report(context, &gpus, inventory, window, Some(&present), examine_hardware)?;
     episodes.retain(|episode| episode.counts_against_the_node() && episode.severity > Severity::Info);
     for candidate in candidates {
         let id = candidate.stored.map(|stored| physical(stored, inventory).id);
@@ -310,8 +315,10 @@ fn lack_of_room(candidate: &Candidate, needed_mib: Option<f64>) -> Option<String
 
 /// Idle time runs back to the last step with work, with more processes than now, or without a sample.
 fn find_idle_times(context: &Context, offers: &mut [Candidate], idle_ms: i64) -> Result<(), Error> {
-    let mut idle: Vec<_> =
-        offers.iter_mut().filter(|offer| offer.holders <= Some(0) && offer.stored.is_some()).collect();
+    let mut idle: Vec<_> = offers
+        .iter_mut()
+        .filter(|offer| offer.holders <= Some(0) && !offer.is_busy && offer.stored.is_some())
+        .collect();
     let stored = || idle.iter().filter_map(|offer| offer.stored);
     let interval_ms = stored().map(|gpu| gpu.interval_ms).fold(SECOND_MS, i64::max);
     let window = Window::new(context.now - (2 * idle_ms).max(HOUR_MS), context.now);
@@ -334,10 +341,11 @@ fn find_idle_times(context: &Context, offers: &mut [Candidate], idle_ms: i64) ->
     Ok(())
 }
 
-/// A machine that has enough comes first. Within one, a GPU without processes, then more memory, then longer idle.
+/// A machine that has enough comes first. Within one, a GPU without work, then one without processes, then more
+/// memory, then longer idle.
 fn sort_best_first(offers: &mut [Candidate], wanted: usize) {
     offers.sort_by_key(|it| {
-        (it.holders != Some(0), Reverse(it.free_mib.map(whole)), it.idle_since.unwrap_or(Timestamp::MAX))
+        (it.is_busy, it.holders != Some(0), Reverse(it.free_mib.map(whole)), it.idle_since.unwrap_or(Timestamp::MAX))
     });
     let mut hosts: HashMap<&str, (usize, usize)> = HashMap::new();
     for (place, offer) in offers.iter().enumerate() {

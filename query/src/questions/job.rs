@@ -10,8 +10,8 @@ use crate::Error;
 use crate::context::Context;
 use crate::envelope::Envelope;
 use crate::jobs::{
-    Bottleneck, Catalogue, Chart, Cpu, Ending, Ends, Evidence, Job, JobIds, JobSummary, TimeSpent, Timeline, Use, find,
-    findings_of, neighbours,
+    Bottleneck, Catalogue, Chart, Cpu, Ending, Ends, Evidence, Job, JobIds, JobSummary, Sharing, TimeSpent, Timeline,
+    Use, find, findings_of, neighbours,
 };
 use crate::number::Number;
 use crate::period::{Period, Scope, Span, series_of};
@@ -64,6 +64,7 @@ pub struct GpuRow {
     /// Of the job's own processes.
     pub peak_memory_mib: Option<Number>,
     pub peak_at: Option<Timestamp>,
+    /// Of its MIG instance, where it has one.
     pub memory_total_mib: Option<Number>,
     /// The other jobs that were on it meanwhile, the latest five.
     pub shared_with: Vec<String>,
@@ -108,7 +109,7 @@ impl Question for Report {
     const SHORT: &str = "job";
     const TITLE: &str = "How did a job go, and why was it slow?";
     const DESCRIPTION: &str = "One job's outcome, time, peak memory, CPU use, neighbours, findings, and bottleneck \
-        with advice. Pick this first for how a job went, or why it was slow or died. To find a job use list_jobs; \
+        with advice. Pick this first for how a job went, why it was slow or died, or to compare two. To find a job use list_jobs; \
         for the machine's health, diagnose_gpus.";
     const EXAMPLES: &[(&str, &str)] =
         &[("", "The last job"), ("63680", "A Slurm job"), ("bs64 --compare-to bs32", "Two runs side by side")];
@@ -137,20 +138,28 @@ impl Question for Report {
         let timeline = Timeline::read(context, &job, watched, period.shortest_step_ms())?;
         let cpu = Cpu::of(&job.accounts);
         note_missing_cpu(context, &job);
-        let gpus = gpu_rows(context, &all, &job, &uses)?;
+        let gpus = gpu_rows(context, &all, &job, &uses, &period.inventory)?;
         let episodes: Vec<&Episode> = found.iter().filter(|episode| touches(episode, &job)).collect();
         let fullness = gpus.iter().filter_map(|row| Some(100.0 * row.peak_memory_mib?.0 / row.memory_total_mib?.0));
         let memory_percent = fullness.reduce(f64::max);
+        let sharing = Sharing::read(context, &job, &uses, timeline.unobserved_ms)?;
+        if sharing.is_some() {
+            context.note(
+                "It shared a GPU. Utilization is that GPU's while the job was on it; hours and energy are its share.",
+            );
+        }
         let evidence = Evidence {
             job: &job,
             uses: &uses,
             timeline: &timeline,
             cpu: &cpu,
             episodes: &episodes,
+            sharing: sharing.as_ref(),
             is_running: summary.ended_at.is_none(),
             memory_percent,
         };
-        let is_shared = gpus.iter().any(|row| !row.shared_with.is_empty());
+        let is_shared = gpus.iter().any(|row| !row.shared_with.is_empty())
+            || job.records.iter().any(|record| record.process.mig_uuid.is_some());
         let chart = Chart::read(context, &job, &uses, is_shared, period.shortest_step_ms())?;
         let comparison = compare_to.map(|other| compare(context, &summary, &find(&all, &other)?, &period.inventory));
         Ok(Answer {
@@ -215,6 +224,9 @@ fn touches(episode: &Episode, job: &Job) -> bool {
     /// What ends a job is found just after its last sample.
     const AFTERWARDS_MS: i64 = 30 * SECOND_MS;
     let Some(gpu) = job.gpus.iter().find(|gpu| Some(gpu.id) == episode.gpu) else { return false };
+    if episode.kind == FindingKind::LikelyOom && job.was_interrupted() {
+        return false;
+    }
     if episode.kind == FindingKind::AllocatedUnused {
         return episode.process.as_ref().is_some_and(|allocation| job.has(gpu.id, allocation));
     }
@@ -243,9 +255,15 @@ fn finding_rows(context: &Context, job: &Job, episodes: &[&Episode]) -> Rows<Fin
     Rows::first_of(context, count, troubles.into_iter().take(MOST_FINDINGS).map(row).collect(), wording)
 }
 
-fn gpu_rows(context: &Context, all: &Catalogue, job: &Job, uses: &[Use]) -> Result<Vec<GpuRow>, Error> {
+fn gpu_rows(
+    context: &Context,
+    all: &Catalogue,
+    job: &Job,
+    uses: &[Use],
+    inventory: &[Gpu],
+) -> Result<Vec<GpuRow>, Error> {
     let uses = &uses[..uses.len().min(MOST_GPUS)];
-    let series = series_of(uses.iter().map(|of_a_gpu| &of_a_gpu.gpu), &[Metric::MemoryTotal]);
+    let series = series_of(uses.iter().map(|of_a_gpu| job.device_on(&of_a_gpu.gpu, inventory)), &[Metric::MemoryTotal]);
     let capacities = context.querier()?.aggregates(&series, job.window, Detail::Max)?;
     let ids = JobIds::since(context, &all.gpus, job.window.start);
     let mut rows = Vec::new();

@@ -220,7 +220,9 @@ impl Question for Usage {
         note_cut(context, listed.count(), count);
         if price.is_some() && rows.iter().any(|(_, amounts)| amounts.unused_ms > billed_ms(amounts).map(|ms| 1.01 * ms))
         {
-            context.note("A GPU that was held without an allocation counts in unused_cost, and not in cost.");
+            context.note(
+                "Cost is of allocated hours. Unused ones also count what was held beyond those, so they can cost more.",
+            );
         }
         let gpus = period.by_id();
         let group = |((key, then_key), amounts)| Group::new(key, then_key, UsageFigures::new(amounts, price), &gpus);
@@ -328,7 +330,10 @@ fn note_methods(context: &Context, period: &Period) -> Result<(), Error> {
             context.note(format!("{what} {}.", period.name(places)));
         }
     };
-    note_where(|[utilization, _, _]| !utilization, "Utilization is not known, so busy and idle time leave out");
+    note_where(
+        |[utilization, _, _]| !utilization,
+        "Utilization is not known, so busy and idle time, and holders' unused time, leave out",
+    );
     note_where(|[_, energy, power]| !energy && power, energy::FROM_POWER);
     note_where(|[_, energy, power]| !energy && !power, "Power is not known, so energy leaves out");
     Ok(())

@@ -285,3 +285,75 @@ fn a_jobs_end_is_judged_at_the_interval_of_its_own_time() {
     let xid = Event { xid: Some(31), pid: Some(7), ..event(30 * MINUTE - 5, EventKind::Xid, Severity::Warning) };
     assert_eq!(report(&node.event(Some(0), xid).load(), "7")["outcome"], "xid");
 }
+
+#[test]
+fn a_context_on_a_gpu_that_never_works_is_an_unused_gpu() {
+    let mut node = one_gpu(|_| h100(97.0, 600.0, 30_000.0).held_by(python(7), 30_000.0));
+    node.gpu(1, "H100", |_| h100(0.0, 70.0, 500.0).held_by(python(7), 500.0));
+    let bottleneck = &report(&node.load(), "7")["bottleneck"];
+    assert!(bottleneck["kind"] == "unused" && bottleneck["evidence"].to_string().contains("GPU 1"), "{bottleneck}");
+}
+
+#[test]
+fn without_measured_shares_a_tiny_neighbour_is_no_rival_and_takes_no_credit() {
+    let node = one_gpu(|_| h100(95.0, 600.0, 60_600.0).held_by(python(7), 60_000.0).held_by(python(8), 600.0)).load();
+    assert_eq!(["7", "8"].map(|job| report(&node, job)["bottleneck"]["kind"].clone()), ["gpu", "unknown"]);
+}
+
+#[test]
+fn a_job_in_a_log_has_exited_if_its_memory_goes_although_no_list_follows() {
+    let outcome = |later_mib| {
+        let node = one_gpu(|second| match second {
+            ..HOUR => h100(90.0, 300.0, 900.0).held_by(python(7), 900.0),
+            _ => Moment { processes: None, ..h100(0.0, 70.0, later_mib) },
+        });
+        report(&node.load(), "7")["outcome"].clone()
+    };
+    assert_eq!([0.0, 900.0].map(outcome), ["exited", "unknown"]);
+}
+
+#[test]
+fn a_run_that_is_interrupted_on_a_full_gpu_did_not_run_out_of_memory() {
+    let outcome = |end| {
+        let mut node = one_gpu(|second| match 40_000.0 + 11.5 * second as f64 {
+            mib if second < HOUR => h100(90.0, 500.0, mib).held_by(run(7, "run:x"), mib),
+            _ => free(),
+        });
+        let mut account = JobAccount::new(run(7, "run:x").job(), START);
+        account.until = START + HOUR_MS;
+        account.end = Some(end);
+        node.records.push(Record::Job(account));
+        report(&node.load(), "run:x")["outcome"].clone()
+    };
+    assert_eq!([JobEnd::Exited { code: 1 }, JobEnd::Killed { signal: 15 }].map(outcome), ["likely_gpu_oom", "failed"]);
+}
+
+#[test]
+fn a_mig_instance_bounds_a_jobs_memory_and_its_neighbours() {
+    let in_instance = |pid, number: u32| Process { mig_uuid: Some(format!("GPU-{number}")), ..python(pid) };
+    let own_mib = |second: i64| if second < HOUR { 22_000.0 + 5.0 * second as f64 } else { 0.0 };
+    let mut node = one_gpu(|second| {
+        let beside = h100(0.0, 300.0, 900.0 + own_mib(second)).held_by(in_instance(8, 2), 900.0);
+        if second < HOUR { beside.held_by(in_instance(7, 1), own_mib(second)) } else { beside }
+    });
+    node.gpu(1, "H100", |second| Moment {
+        values: vec![(MemoryUsed, own_mib(second)), (MemoryTotal, 40_000.0)],
+        processes: None,
+    });
+    for record in &mut node.records {
+        if let Record::Gpu(_, info) = record
+            && info.index == Some(1)
+        {
+            info.index = Some(0);
+            info.mig = Some(gpulore_model::MigInfo { parent_uuid: "GPU-0".into(), profile: Some("3g.40gb".into()) });
+        }
+    }
+    let node = node.load();
+    let job = report(&node, "7");
+    let gpu = &job["gpus"][0];
+    assert_eq!(
+        json!([job["outcome"], gpu["memory_total_mib"], gpu["shared_with"]]),
+        json!(["likely_gpu_oom", 40_000, []])
+    );
+    assert_eq!(node.ask("jobs", json!({"name": "pid:7"}))["jobs"][0]["outcome"], "likely_gpu_oom");
+}

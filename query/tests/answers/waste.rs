@@ -175,6 +175,35 @@ fn an_allocation_is_unused_after_half_an_hour_without_a_process_of_its_own_job()
     assert_no_warning(&one_gpu(nameless).watched(1).allocated(0, 7, 0..2 * HOUR).answer());
 }
 
+#[test]
+fn an_allocation_that_is_never_touched_is_unused_also_beside_another_jobs_process() {
+    let node = one_gpu(|_| h100(0.0, 70.0, 900.0).held_by(of_job(5, 8), 900.0)).watched(1);
+    let node = node.allocated(0, 7, 0..2 * HOUR).allocated(0, 8, 0..2 * HOUR).load();
+    let answer = usage(&node, json!({"window": "2h", "group_by": "job"}));
+    assert_eq!(
+        table(&answer, &["key", "allocated_gpu_hours", "unused_gpu_hours"]),
+        json!([["slurm:8", 1, 1], ["slurm:7", 1, 1]])
+    );
+}
+
+#[test]
+fn a_lost_gpu_names_the_job_that_had_it_then_and_not_the_one_before() {
+    let hit = |next: Option<Process>, allocation: Option<u32>| {
+        let mut node = Node::new(10 * MINUTE, 1);
+        node.gpu(0, "H100", |second| match second {
+            ..560 => free().held_by(of_job(1, 100), 900.0),
+            _ => next.iter().fold(free(), |moment, next| moment.held_by(next.clone(), 500.0)),
+        });
+        let node = allocation.into_iter().fold(node.watched(1), |node, job| node.allocated(0, job, 562..10 * MINUTE));
+        let loss = crate::event(10 * MINUTE - 1, gpulore_model::EventKind::GpuLost, gpulore_model::Severity::Critical);
+        only_warning(&node.event(Some(0), loss).answer(), "gpu_lost")["job_id"].clone()
+    };
+    assert_eq!(
+        json!([hit(Some(of_job(2, 101)), None), hit(None, Some(102)), hit(None, None)]),
+        json!(["slurm:101", "slurm:102", null])
+    );
+}
+
 /// Ten minutes of one GPU.
 struct Block {
     is_observed: bool,
@@ -187,7 +216,7 @@ fn random_cluster(random: &mut fastrand::Rng) -> (Loaded, [f64; 3]) {
     const LENGTH_S: i64 = 50 * HOUR;
     const BLOCK_S: i64 = 10 * MINUTE;
     let mut node = Node::new(LENGTH_S, MINUTE).watched(2);
-    let mut seconds = [0; 3];
+    let mut seconds = [0.0; 3];
     for gpu in 0..2 {
         let block = |number: i64| Block {
             is_observed: random.u8(..10) > 0,
@@ -212,14 +241,23 @@ fn random_cluster(random: &mut fastrand::Rng) -> (Loaded, [f64; 3]) {
         for second in 0..LENGTH_S {
             let Block { is_observed, percent, holders } = &blocks[(second / BLOCK_S) as usize];
             let minute = second / MINUTE * MINUTE;
-            let is_kept =
-                !holders.is_empty() || allocations.iter().any(|own| own.start <= minute && minute + MINUTE <= own.end);
-            let counts =
-                [allocations.iter().any(|own| own.contains(&second)), !holders.is_empty(), is_kept && *percent == 0.0];
-            seconds.iter_mut().zip(counts).for_each(|(sum, counts)| *sum += i64::from(*is_observed && counts));
+            let whole =
+                (0_u32..).zip(&allocations).filter(|(_, own)| own.start <= minute && minute + MINUTE <= own.end);
+            let is_absent = |job: u32| holders.iter().all(|holder| holder.slurm_job != Some(job.to_string()));
+            let unused = match (holders.is_empty(), *percent == 0.0) {
+                (false, true) => 1.0,
+                (true, true) => whole.count().min(1) as f64,
+                (false, false) => {
+                    whole.clone().filter(|(job, _)| is_absent(*job)).count() as f64 / whole.count().max(1) as f64
+                }
+                (true, false) => 0.0,
+            };
+            let is_allocated = allocations.iter().any(|own| own.contains(&second));
+            let counts = [f64::from(is_allocated), f64::from(!holders.is_empty()), unused];
+            seconds.iter_mut().zip(counts).filter(|_| *is_observed).for_each(|(sum, count)| *sum += count);
         }
     }
-    (node.load(), seconds.map(|seconds| seconds as f64 / HOUR as f64))
+    (node.load(), seconds.map(|seconds| seconds / HOUR as f64))
 }
 
 #[track_caller]

@@ -72,6 +72,14 @@ impl Schedule {
         holes
     }
 
+    /// Whether `holder` could be working for `allocation`, which is one of the members.
+    pub fn may_belong(&self, holder: &Member, allocation: &Member) -> bool {
+        let process = holder.owner.process(holder.key);
+        let mut stretches =
+            self.allocations.iter().zip(&self.members).filter(|(_, (own, _))| own.key == allocation.key);
+        stretches.any(|(own, _)| own.may_have_process(&process))
+    }
+
     /// Gives a holder its allocation's account, and its user where it has none of its own.
     pub fn complete(&self, member: &mut Member) {
         if self.allocations.is_empty() {

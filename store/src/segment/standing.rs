@@ -66,7 +66,7 @@ pub(crate) fn read_shares(segments: &Segments, gpu: u32, times: &Times) -> Resul
     if !shares.holders.is_empty() || !schedule.members.is_empty() {
         let busy = busy_stretches(segments, gpu, &whole_minutes)?;
         with_lists(segments, gpu, &whole_minutes, |lists| {
-            let minutes = Minutes { times: whole_minutes.clone(), busy: &busy, lists, allocations: &schedule.members };
+            let minutes = Minutes { times: whole_minutes.clone(), busy: &busy, lists, schedule: &schedule };
             minutes.charge(times, |member, usage| {
                 // A holder of another part of the minute has no share in this one.
                 if !member.owner.is_holder() && !places.contains_key(&member.key) {

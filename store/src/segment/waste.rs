@@ -2,7 +2,8 @@
 //!
 //! Each minute of the clock is judged whole, and a window is charged its part of that minute. So any two windows add
 //! up to the one that they make together. A holder's minute is unused if it was there throughout and did no work. An
-//! allocation's is if the GPU did none and no holder stayed for all of it.
+//! allocation's is if the GPU did none and no holder stayed for all of it, or if all the holders were other jobs'.
+//! Those then split what is left of the minute.
 
 use std::collections::BTreeSet;
 
@@ -13,6 +14,7 @@ use crate::codec::owner::{Member, ProcessKey};
 use crate::codec::time::{Times, overlap};
 use crate::segment::cache::QuickMap;
 use crate::segment::charges::StandingList;
+use crate::segment::schedule::Schedule;
 
 /// Samples are not spaced to the millisecond, so a minute that they cover this far is whole.
 const WHOLE_MS: i64 = 57_000;
@@ -23,8 +25,7 @@ pub(crate) struct Minutes<'a> {
     /// Each stretch with its utilization.
     pub busy: &'a [(Times, f64)],
     pub lists: &'a [StandingList<'a>],
-    /// Each allocation in the form of a process.
-    pub allocations: &'a [(Member, Times)],
+    pub schedule: &'a Schedule,
 }
 
 /// A holder within one minute.
@@ -55,15 +56,15 @@ impl Minutes<'_> {
             let minute = start..start + MINUTE_MS;
             self.charge_minute(&minute, &overlap(&minute, times), &mut charge);
         }
-        let edges = self.allocations.iter().flat_map(|(_, own)| [own.start, own.end]);
+        let edges = self.schedule.members.iter().flat_map(|(_, own)| [own.start, own.end]);
         let edges = Vec::from_iter(BTreeSet::from_iter(edges.map(|edge| edge.clamp(times.start, times.end))));
         for pair in edges.windows(2) {
             let stretch = pair[0]..pair[1];
             let members = self.allocated_throughout(&stretch);
             let each_ms = Some(self.observed_ms(&stretch) as f64 / members.len() as f64).filter(|&ms| ms > 0.0);
             for member in members.into_iter().filter(|_| each_ms.is_some()) {
-                let nothing =
-                    Usage { held_ms: Some(0.0), unused_ms: Some(0.0), memory_mib_ms: Some(0.0), ..Usage::default() };
+                let unused_ms = (!self.busy.is_empty()).then_some(0.0);
+                let nothing = Usage { held_ms: Some(0.0), unused_ms, memory_mib_ms: Some(0.0), ..Usage::default() };
                 charge(member, Usage { allocated_ms: each_ms, billed_ms: each_ms, ..nothing });
             }
         }
@@ -71,7 +72,7 @@ impl Minutes<'_> {
 
     /// Each once, although after a restart two stretches of one may overlap.
     fn allocated_throughout(&self, times: &Times) -> Vec<&Member> {
-        let covering = self.allocations.iter().filter(|(_, own)| own.start <= times.start && times.end <= own.end);
+        let covering = self.schedule.members.iter().filter(|(_, own)| own.start <= times.start && times.end <= own.end);
         let mut members: Vec<&Member> = covering.map(|(member, _)| member).collect();
         members.sort_by_key(|member| member.key);
         members.dedup_by_key(|member| member.key);
@@ -101,20 +102,30 @@ impl Minutes<'_> {
         let all_memory: Option<f64> = stays.iter().map(|stay| stay.memory).sum();
         let all_ms: i64 = stays.iter().map(|stay| stay.ms).sum();
         let has_stayed = |stay: &Stay| listed_ms >= WHOLE_MS && stay.ms == listed_ms;
+        let allocations = self.allocated_throughout(minute);
+        let is_listed = listed_ms >= WHOLE_MS;
+        let is_deserted = measured_ms == 0 && is_listed && stays.is_empty();
+        let are_all_unused = (is_idle || is_deserted) && !stays.iter().any(has_stayed);
+        // Work without any process to be seen may be the allocation's own.
+        let is_absent = |allocation: &Member| {
+            is_listed
+                && !stays.is_empty()
+                && !stays.iter().any(|stay| self.schedule.may_belong(stay.member, allocation))
+        };
+        let each = 1.0 / allocations.len().max(1) as f64;
+        let mut left = 1.0_f64;
+        for allocation in allocations.into_iter().filter(|own| asked_ms > 0.0 && (are_all_unused || is_absent(own))) {
+            charge(allocation, Usage { unused_ms: Some(each * asked_ms), ..Usage::default() });
+            left -= each;
+        }
         for stay in &stays {
             let is_unused = has_stayed(stay) && (is_idle || (is_measured && shows_work && !stay.has_worked));
             let share = match stay.memory.zip(all_memory.filter(|&all| all > 0.0)) {
                 Some((own, all)) => own / all,
                 None => stay.ms as f64 / all_ms as f64,
             };
-            let unused_ms = (measured_ms > 0).then_some(if is_unused { share * asked_ms } else { 0.0 });
+            let unused_ms = (measured_ms > 0).then_some(if is_unused { share * left.max(0.0) * asked_ms } else { 0.0 });
             charge(stay.member, Usage { unused_ms, memory_mib_ms: stay.memory_asked, ..Usage::default() });
-        }
-        let is_deserted = measured_ms == 0 && listed_ms >= WHOLE_MS && stays.is_empty();
-        if (is_idle || is_deserted) && !stays.iter().any(has_stayed) && asked_ms > 0.0 {
-            let members = self.allocated_throughout(minute);
-            let unused_ms = Some(asked_ms / members.len() as f64);
-            members.into_iter().for_each(|member| charge(member, Usage { unused_ms, ..Usage::default() }));
         }
     }
 

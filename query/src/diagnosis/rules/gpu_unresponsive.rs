@@ -27,7 +27,7 @@ impl Rule for GpuUnresponsive {
 
     fn judge(&self, case: &Case, _host: &[Case]) -> Result<Outcome, ReadError> {
         let found = case.live.and_then(|live| describe(live, &case.label(), case.inquiry.now));
-        Ok(Outcome::Judged(found.into_iter().collect()))
+        case.with_their_jobs(Vec::from_iter(found)).map(Outcome::Judged)
     }
 
     fn judge_machine(&self, machine: &MachineCase) -> Vec<Episode> {

@@ -5,8 +5,8 @@
 
 use gpulore_model::time::{MINUTE_MS, SECOND_MS};
 use gpulore_model::{
-    Action, Detail, Episode, FindingKind, ListDetail, Metric, ProcessFilter, ProcessOrder, ProcessQuery, ProcessRecord,
-    ReadError, SeriesRef, Timestamp, Window,
+    Action, Detail, Episode, FindingKind, ListDetail, Metric, Process, ProcessFilter, ProcessOrder, ProcessQuery,
+    ProcessRecord, ReadError, SeriesRef, Step, Timestamp, Window, text,
 };
 
 use crate::diagnosis::case::{Case, is_same_process};
@@ -38,8 +38,10 @@ const ADVICE: Advice = Advice::warning(
 
 pub struct LikelyOom;
 
+/// A GPU, or one of its MIG instances.
 struct Gpu<'a> {
     case: &'a Case<'a>,
+    device: &'a gpulore_model::Gpu,
     capacity_mib: f64,
     full_mib: f64,
     just_before_ms: i64,
@@ -51,34 +53,58 @@ impl Rule for LikelyOom {
     }
 
     fn judge(&self, case: &Case, _host: &[Case]) -> Result<Outcome, ReadError> {
-        let mut episodes: Vec<Episode> = Vec::new();
-        let Some(capacity_mib) = case.capacity_mib().filter(|&mib| mib > 2.0 * FREE_MIB) else {
-            return Ok(Outcome::Judged(episodes));
-        };
-        let full_mib = capacity_mib - FREE_MIB.max(FREE_SHARE * capacity_mib);
-        let gpu = Gpu { case, capacity_mib, full_mib, just_before_ms: JUST_BEFORE_MS + 2 * case.gpu.interval_ms };
-        let full = runs(case.timeline.all(), |slot| {
-            case.at(Metric::MemoryUsed, slot).map(|used| (used.max >= full_mib, used.covered_ms))
-        });
-        for run in full.iter().rev().take(MOST_STRETCHES) {
-            let span = case.timeline.span(&run.slots);
-            if !case.knows_processes() {
-                episodes.extend(gpu.without_processes(case.timeline.slots[run.slots.end - 1])?);
-                continue;
-            }
-            for record in gpu.exits(span)? {
-                // The ranks of one job die together.
-                let is_known = |known: &Episode| (known.since - record.last_seen).abs() <= gpu.just_before_ms;
-                if !episodes.iter().any(is_known) {
-                    episodes.extend(gpu.describe(Some(&record), record.last_seen)?);
-                }
+        let mut episodes = Vec::new();
+        if let Some(gpu) = Gpu::new(case, case.gpu, case.capacity_mib()) {
+            gpu.search(|slot| case.at(Metric::MemoryUsed, slot), &mut episodes)?;
+        }
+        let reader = case.inquiry.reader;
+        let was_there = |gpu: &gpulore_model::Gpu| gpu.recorded.is_some_and(|all| all.intersect(case.span).is_some());
+        let instances = case.inquiry.inventory.iter().filter(|gpu| gpu.is_instance_of(case.gpu) && was_there(gpu));
+        for instance in instances.filter(|_| case.knows_processes()) {
+            let series = [Metric::MemoryUsed, Metric::MemoryTotal].map(|metric| SeriesRef::of_gpu(instance.id, metric));
+            let [used, total] = &reader.aggregates(&series, case.span, Detail::Max)?[..] else { continue };
+            if let Some(gpu) = Gpu::new(case, instance, total.max).filter(|gpu| used.max >= Some(gpu.full_mib)) {
+                let track = case.timeline.read(1, |steps| reader.steps(&series[..1], steps))?.pop().unwrap_or_default();
+                gpu.search(|slot| track.get(slot).copied().flatten(), &mut episodes)?;
             }
         }
         Ok(Outcome::Judged(episodes))
     }
 }
 
-impl Gpu<'_> {
+impl<'a> Gpu<'a> {
+    fn new(case: &'a Case<'a>, device: &'a gpulore_model::Gpu, capacity_mib: Option<f64>) -> Option<Self> {
+        let capacity_mib = capacity_mib.filter(|&mib| mib > 2.0 * FREE_MIB)?;
+        let full_mib = capacity_mib - FREE_MIB.max(FREE_SHARE * capacity_mib);
+        Some(Self { case, device, capacity_mib, full_mib, just_before_ms: JUST_BEFORE_MS + 2 * case.gpu.interval_ms })
+    }
+
+    fn has(&self, process: &Process) -> bool {
+        !self.device.is_mig() || process.mig_uuid == self.device.info.uuid
+    }
+
+    /// `used` gives its memory in a slot.
+    fn search(&self, used: impl Fn(usize) -> Option<Step>, episodes: &mut Vec<Episode>) -> Result<(), ReadError> {
+        let case = self.case;
+        let full =
+            runs(case.timeline.all(), |slot| used(slot).map(|used| (used.max >= self.full_mib, used.covered_ms)));
+        for run in full.iter().rev().take(MOST_STRETCHES) {
+            let span = case.timeline.span(&run.slots);
+            if !case.knows_processes() {
+                episodes.extend(self.without_processes(case.timeline.slots[run.slots.end - 1])?);
+                continue;
+            }
+            for record in self.exits(span)? {
+                // The ranks of one job die together.
+                let is_known = |known: &Episode| (known.since - record.last_seen).abs() <= self.just_before_ms;
+                if !episodes.iter().any(is_known) {
+                    episodes.extend(self.describe(Some(&record), record.last_seen)?);
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// The processes that left during `span` or just after it, the largest first.
     fn exits(&self, span: Window) -> Result<Vec<ProcessRecord>, ReadError> {
         let case = self.case;
@@ -91,7 +117,10 @@ impl Gpu<'_> {
         };
         let mut records = case.inquiry.reader.processes(&query)?.items;
         records.retain(|record| {
-            record.process.is_holder() && record.last_seen < span.end + self.just_before_ms && self.has_left(record)
+            self.has(&record.process)
+                && record.process.is_holder()
+                && record.last_seen < span.end + self.just_before_ms
+                && self.has_left(record)
         });
         records.truncate(MOST_EXITS);
         Ok(records)
@@ -119,7 +148,10 @@ impl Gpu<'_> {
     /// The episode of a job that was last seen `at`, if memory filled up before that and was freed after it.
     fn describe(&self, record: Option<&ProcessRecord>, at: Timestamp) -> Result<Option<Episode>, ReadError> {
         let case = self.case;
-        let used = |window, detail| case.read_aggregate(Metric::MemoryUsed, window, detail);
+        let series = [SeriesRef::of_gpu(self.device.id, Metric::MemoryUsed)];
+        let used = |window, detail| {
+            Ok::<_, ReadError>(case.inquiry.reader.aggregates(&series, window, detail)?.pop().unwrap_or_default())
+        };
         let filling = Window::new(at - self.just_before_ms, at + case.gpu.interval_ms + 1);
         let last = used(filling, Detail::Peak)?;
         let (Some(peak_mib), Some(peak_at)) = (last.max.filter(|&mib| mib >= self.full_mib), last.max_at) else {
@@ -150,6 +182,7 @@ impl Gpu<'_> {
             .pop()
             .flatten()
             .unwrap_or_default();
+        list.retain(|row| self.has(&row.process));
         list.sort_by_key(|row| std::cmp::Reverse(row.memory_mib));
         let (own, others): (Vec<_>, Vec<_>) =
             list.iter().partition(|row| record.is_some_and(|record| is_same_process(&row.process, &record.process)));
@@ -167,7 +200,7 @@ impl Gpu<'_> {
             summary: format!(
                 "{} ended just as {}'s memory reached {peak_mib:.0} of {:.0} MiB.{beside}",
                 culprit(record),
-                case.label(),
+                text::inert(&self.device.label()),
                 self.capacity_mib
             ),
             evidence: evidence([

@@ -58,7 +58,7 @@ impl Rule for ResetRequired {
                 ..SPEC.episode(RESET, case.inquiry.now, None)
             });
         }
-        Ok(Outcome::Judged(episodes))
+        case.with_their_jobs(episodes).map(Outcome::Judged)
     }
 
     fn conclude(&self, case: &Case, open: &Episode) -> Result<Option<Episode>, ReadError> {
