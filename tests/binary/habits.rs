@@ -39,7 +39,7 @@ fn every_example_runs_and_fits_the_terminal() {
         let words = quoted
             .flat_map(|(place, part)| if place % 2 == 1 { vec![part] } else { part.split_whitespace().collect() });
         let arguments: Vec<&str> = [question.short].into_iter().chain(words).collect();
-        let columns = if arguments.len() % 2 == 0 { 80 } else { 50 };
+        let columns = if arguments.len().is_multiple_of(2) { 80 } else { 50 };
         let text = in_a_terminal(&node, &arguments, columns);
         let is_a_table = !["--csv", "--ids"].iter().any(|flag| arguments.contains(flag));
         assert!(!is_a_table || text.lines().all(|line| line.chars().count() <= usize::from(columns)), "{text}");

@@ -34,7 +34,7 @@ const FRAME_BYTES: usize = 64 << 10;
 enum Message {
     Input(Event),
     Command(Command),
-    Reply(Task, Reply),
+    Reply(Task, Box<Reply>),
     Failure(io::Error),
 }
 
@@ -74,7 +74,7 @@ pub fn run(answerer: Arc<dyn Answerer>, clock: &dyn Clock, options: Options, out
                 Message::Input(_) => None,
                 Message::Command(command) => Some(command),
                 Message::Reply(task, reply) => {
-                    app.take(&task, reply);
+                    app.take(&task, *reply);
                     None
                 }
                 Message::Failure(error) => return Err(error),
@@ -143,7 +143,7 @@ impl Workers {
                 spawn("questions", &self.replies, move |replies| {
                     for task in tasks {
                         let reply = task.perform(answerer.as_ref());
-                        let _ = replies.send(Message::Reply(task, reply));
+                        let _ = replies.send(Message::Reply(task, Box::new(reply)));
                     }
                     Ok(())
                 })?;

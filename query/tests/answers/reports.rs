@@ -228,7 +228,7 @@ fn a_runs_outcome_is_its_exit_status_unless_the_kernel_killed_it_for_memory() {
 #[test]
 fn a_job_that_dies_as_memory_fills_ran_out_of_it_and_its_neighbour_is_named() {
     let node = one_gpu(|second| {
-        let own_mib = (second < HOUR).then(|| 20_000.0 + 11.5 * second as f64);
+        let own_mib = (second < HOUR).then_some(20_000.0 + 11.5 * second as f64);
         let beside = h100(90.0, 500.0, 20_000.0 + own_mib.unwrap_or(0.0)).held_by(slurm(8, "55"), 20_000.0);
         own_mib.into_iter().fold(beside, |moment, mib| moment.held_by(python(7), mib))
     });
