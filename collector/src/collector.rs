@@ -148,8 +148,11 @@ impl Collector {
     fn await_exit_from_full_gpus(&self, job: &JobKey) {
         let fills = |gpu: &LiveGpu| {
             let mib = |metric| gpu.reading.as_ref().and_then(|reading| reading.values.get(&metric).copied());
-            let taken = mib(Metric::MemoryUsed).map(|used| used + mib(Metric::MemoryReserved).unwrap_or_default());
-            taken.zip(mib(Metric::MemoryTotal)).is_some_and(|(taken, total)| taken >= NEARLY_FULL_SHARE * total)
+            // The list may be older than the reading, in which the memory is free again.
+            let listed: f64 = gpu.processes.iter().flatten().filter_map(|row| row.memory_mib).map(f64::from).sum();
+            let used = listed.max(mib(Metric::MemoryUsed).unwrap_or_default());
+            let taken = used + mib(Metric::MemoryReserved).unwrap_or_default();
+            mib(Metric::MemoryTotal).is_some_and(|total| taken >= NEARLY_FULL_SHARE * total)
         };
         let has_it = |gpu: &&LiveGpu| gpu.processes.iter().flatten().any(|row| row.process.job() == *job);
         let gpus = || self.tracker.read(state::snapshot).unwrap_or_default().gpus;

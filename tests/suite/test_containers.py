@@ -72,6 +72,8 @@ def test_every_setting_that_is_deployed_is_one_that_gpulore_reads():
     known = subprocess.run([BINARY, "serve", "--help"], capture_output=True, text=True, check=True).stdout
     texts = [path.read_text() for path in DEPLOY.rglob("*") if path.is_file()]
     used = {name for text in texts for name in re.findall(r"(GPULORE_[A-Z_]+)[=:,\n]", text)}
+    # The prolog and the epilog read this one themselves.
+    used.remove("GPULORE_SLURM_SETTINGS")
     assert used and used <= {f"GPULORE_{flag.upper().replace('-', '_')}" for flag in re.findall(r"--([a-z-]+)", known)}
 
 

@@ -18,6 +18,8 @@ HOST = "node-a"
 GRAFANAS_OWN = {"__rate_interval": "1m", "__range": "21600s"}
 # A node that is only scraped has no export to report on.
 ONLY_WITH_EXPORT = {"gpulore_export_lag_seconds", "gpulore_export_refused_points_total"}
+# The demo has none while this runs. test_export.py sees that one pushed and scraped.
+ONLY_AFTER_AN_XID = {"gpulore_xid_last_seen_milliseconds"}
 
 
 @pytest.fixture(scope="module", params=["pushed", "scraped"])
@@ -88,7 +90,7 @@ def test_every_rule_runs_on_series_and_labels_that_exist(backend):
     for rule in (rule for group in yaml.safe_load(RULES.read_text())["groups"] for rule in group["rules"]):
         query(backend, rule["expr"])
         shown = set(re.findall(r"\$labels\.(\w+)", json.dumps(rule["annotations"])))
-        for name in set(re.findall(r"\bgpulore_\w+", rule["expr"])):
+        for name in set(re.findall(r"\bgpulore_\w+", rule["expr"])) - ONLY_AFTER_AN_XID:
             if name not in ONLY_WITH_EXPORT or not query(backend, 'up{job="gpulore"}'):
                 series = eventually(lambda name=name: query(backend, name))
                 assert set(series[0]["metric"]) >= shown, rule["alert"]

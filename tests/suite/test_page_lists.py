@@ -19,7 +19,7 @@ def test_processes_usage_and_events_each_have_a_view(page, demo):
     expect(page.locator(".usage tbody strong").first).to_have_text("nlp")
 
     page.get_by_role("link", name="Events").click()
-    page.get_by_label("Show").select_option("xid")
+    page.locator(".events").get_by_label("Show").select_option("xid")
     expect(page.locator(".events .severity")).to_have_text([re.compile("XID")] * 2)
 
 

@@ -22,6 +22,13 @@ for line in sys.stdin:
     print("read", line.strip(), "after", count, "interrupts", flush=True)
 sys.exit(5)
 """
+# No shell script, since dash loses an interrupt that comes just before its exec.
+SLEEPER = """
+import signal, sys, time
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+print("round", sys.argv[1], flush=True)
+time.sleep(60)
+"""
 
 
 class Terminal:
@@ -39,6 +46,7 @@ class Terminal:
 
 def test_ctrl_c_ctrl_z_bg_and_fg_are_as_without_gpulore(node):
     (node.dir / "train.py").write_text(TRAINER)
+    (node.dir / "sleep.py").write_text(SLEEPER)
     ours, theirs = pty.openpty()
     streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
     command = ["setsid", "--ctty", "bash", "--norc", "--noediting", "-b", "-i"]
@@ -56,7 +64,7 @@ def test_ctrl_c_ctrl_z_bg_and_fg_are_as_without_gpulore(node):
         terminal.type("\x04", then="run:train.py: failed")
         terminal.type("echo status $?\n", then="status 5")
         # A shell leaves a loop only if its child has died of the signal.
-        terminal.type(f"for n in 1 2; do {BINARY} run sh -c 'echo round $0; exec sleep 60' $n; done\n", then="round 1")
+        terminal.type(f"for n in 1 2; do {BINARY} run python3 sleep.py $n; done\n", then="round 1")
         terminal.type("\x03", then="ready> ")
         terminal.type("echo status $? after $n\n", then="status 130 after 1")
     finally:
