@@ -98,8 +98,8 @@ tests:
     input_series:
       - series: gpulore_xid_count_total{host_name="a", gpu_index="0", hw_id="GPU-0", xid="79", severity="critical"}
         values: 1x30 _x4 1x30
-      - series: gpulore_xid_last_seen_milliseconds{host_name="a", gpu_index="0", hw_id="GPU-0"}
-        values: 0x30 _x4 2090000x30
+      - series: gpulore_xid_last_seen_seconds{host_name="a", gpu_index="0", hw_id="GPU-0"}
+        values: 0x30 _x4 2090x30
     alert_rule_test:
       - {eval_time: 34m, alertname: GpuXid, exp_alerts: []}
       - eval_time: 36m

@@ -26,7 +26,7 @@ groups:
         # Counts start afresh after a reboot, so it goes by the time. The rest is for nodes of an earlier release: the
         # sum shows the first XID of a number, and each count a repeat that a push has led in with a 0.
         expr: |
-          max by (host_name, gpu_index, hw_id) (last_over_time(gpulore_xid_last_seen_milliseconds[15m])) > (time() - 900) * 1000
+          max by (host_name, gpu_index, hw_id) (last_over_time(gpulore_xid_last_seen_seconds[15m])) > time() - 900
           or increase((sum by (host_name, gpu_index, hw_id) (
             max by (host_name, gpu_index, hw_id, xid, severity) (last_over_time(gpulore_xid_count_total[2m]))
           ))[15m:1m]) > 0

@@ -47,7 +47,7 @@ instruments! {
     GPU_INFO Gauge "gpulore.gpu.info" "" "1, with the GPU's model, serial number and driver";
     GPU_SEEN Gauge "gpulore.gpu.seen" "ms" "Unix time at which the GPU's exported history begins and ends";
     XID_COUNT Counter "gpulore.xid.count" "{xid}" "XIDs since the recorder started";
-    XID_SEEN Gauge "gpulore.xid.last_seen" "ms" "Unix time of the GPU's last XID since the recorder started";
+    XID_SEEN Gauge "gpulore.xid.last_seen" "s" "Unix time of the GPU's last XID since the recorder started";
     EVENT Gauge "gpulore.event" "ms" "Unix time at which an event began, stamped with its start or its end";
     FINDING Gauge "gpulore.finding" "" "1 while a finding of the last day is active, 0 once it is not";
     FINDING_SEEN Gauge "gpulore.finding.seen" "ms" "Unix time at which a finding began, ended, and was last made";

@@ -19,7 +19,7 @@ GRAFANAS_OWN = {"__rate_interval": "1m", "__range": "21600s"}
 # A node that is only scraped has no export to report on.
 ONLY_WITH_EXPORT = {"gpulore_export_lag_seconds", "gpulore_export_refused_points_total"}
 # The demo has none while this runs. test_export.py sees that one pushed and scraped.
-ONLY_AFTER_AN_XID = {"gpulore_xid_last_seen_milliseconds"}
+ONLY_AFTER_AN_XID = {"gpulore_xid_last_seen_seconds"}
 
 
 @pytest.fixture(scope="module", params=["pushed", "scraped"])

@@ -23,7 +23,7 @@ def test_a_scrape_passes_promtool_and_has_the_names_and_labels_of_the_push(node,
     def scraped_series_are_pushed_too():
         text = fetch(f"{node.url}/metrics")[1]
         assert "gpulore_finding{" in text and "gpulore_process_memory_usage_bytes{" in text
-        assert "gpulore_xid_last_seen_milliseconds{" in text
+        assert "gpulore_xid_last_seen_seconds{" in text
         rows = query(victoria_metrics, 'last_over_time({host_name!=""}[1m])')
         for name, labels in re.findall(r"^(\w+)\{(.*)\} ", text, re.MULTILINE):
             wanted = {("__name__", name), *re.findall(r'(\w+)="([^"]*)"', labels)}

@@ -141,7 +141,7 @@ impl XidTally {
         // A count starts afresh after a reboot, so it cannot show a repeat that comes at once.
         if let Some(&(last_at, _)) = self.last.get(&device.gpu.id) {
             let seen = device.attributes.series(exported::XID_SEEN);
-            stamps.iter().filter(|&&at| at > last_at).for_each(|&at| points.add(&seen, at, last_at.0 as f64));
+            stamps.iter().filter(|&&at| at > last_at).for_each(|&at| points.add(&seen, at, last_at.0 as f64 / 1000.0));
         }
         for (&xid, settled) in self.settled.iter().filter(|(xid, _)| xid.0 == device.gpu.id) {
             let attributes = device.attributes.clone().with(key::XID, xid.1).with(key::SEVERITY, exported::word(xid.2));

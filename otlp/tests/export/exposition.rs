@@ -36,7 +36,7 @@ fn a_scrape_has_the_latest_values_and_the_last_steps_peaks() {
         ("gpulore_process_memory_usage_max_bytes", "", "3145728"),
         ("gpulore_gpu_up", "", "1"),
         ("gpulore_xid_count_total", "xid=\"79\"", "1"),
-        ("gpulore_xid_last_seen_milliseconds", "", &(START + 2000).0.to_string()),
+        ("gpulore_xid_last_seen_seconds", "", &(START.0 / 1000 + 2).to_string()),
         ("gpulore_finding", "link_degraded", "1"),
         ("gpulore_export_refused_points_total", "", "0"),
         ("gpulore_source_up", "otlp", "1"),
