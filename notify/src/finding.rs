@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use gpulore_model::text::inert;
 use gpulore_model::{
-    Deadline, Episode, Gpu, Hints, History, Label, ProcessKind, ReadError, Severity, Timestamp, Window,
+    Deadline, Episode, Gpu, Hints, History, Label, ProcessKind, ReadError, Timestamp, Window, exported,
 };
 
 pub type Labels = BTreeMap<String, String>;
@@ -74,10 +74,10 @@ impl Finding {
         let own = [
             ("alertname", Some(format!("Gpulore{}", name.concat()))),
             ("kind", Some(episode.kind.word().into())),
-            ("severity", Some(severity_word(episode.severity).into())),
+            ("severity", Some(exported::word(episode.severity))),
             ("gpu_index", self.gpu_index().map(|index| index.to_string())),
             ("uuid", self.uuid().map(Into::into)),
-            ("xid", episode.number(gpulore_model::exported::key::XID).map(|xid| xid.to_string())),
+            ("xid", episode.number(exported::key::XID).map(|xid| xid.to_string())),
             (JOB_ID, process.map(|process| process.job_id())),
         ];
         let owner = OWNER.map(|(name, label)| (name, process.and_then(|process| process.get(label)).map(Into::into)));
@@ -87,12 +87,4 @@ impl Finding {
 
 pub fn names_the_owner(label: &str) -> bool {
     label == JOB_ID || OWNER.iter().any(|&(name, _)| name == label)
-}
-
-pub fn severity_word(severity: Severity) -> &'static str {
-    match severity {
-        Severity::Info => "info",
-        Severity::Warning => "warning",
-        Severity::Critical => "critical",
-    }
 }

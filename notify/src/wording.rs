@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use gpulore_model::exported::word;
 use gpulore_model::text::inert;
 use gpulore_model::time::{SECOND_MS, format_duration_ms, local_zone_name};
 use gpulore_model::{JobKind, Process, ProcessKind};
 
 use crate::alert::{Alert, Origin, Realness, Status};
-use crate::finding::severity_word;
 use crate::ledger::FLAPPING_QUIET_MS;
 
 /// Within ntfy's 4,096 bytes and Slack's 3,000 characters, with room for a title and a count of the rest.
@@ -51,7 +51,7 @@ impl Message {
 
 /// `CRITICAL node7 GPU 1: A lost GPU`.
 pub fn title(alert: &Alert, origin: &Origin) -> String {
-    let state = if alert.status == Status::Resolved { "resolved" } else { severity_word(alert.severity) };
+    let state = if alert.status == Status::Resolved { "resolved".into() } else { word(alert.severity) };
     let gpu = alert.latest.gpu_index().map(|index| format!(" GPU {index}")).unwrap_or_default();
     let what = alert.labels.get("xid").map_or(alert.latest.episode.kind.title().into(), |xid| format!("XID {xid}"));
     let title = format!("{} {}{gpu}: {what}", state.to_uppercase(), origin.host);
